@@ -62,29 +62,42 @@ def quantizable(config: Any) -> Iterator[None]:
 
 
 def is_4bit(module: nn.Module) -> bool:
-    return any(kind.__name__ == "Linear4bit" for kind in type(module).__mro__) and isinstance(module, nn.Linear)
+    return _is_a(module, "Linear4bit")
 
 
 def is_bnb(module: nn.Module) -> bool:
-    return is_4bit(module) or (type(module).__name__ == "Linear8bitLt" and isinstance(module, nn.Linear))
+    return is_4bit(module) or _is_a(module, "Linear8bitLt")
+
+
+def _is_a(module: nn.Module, name: str) -> bool:
+    """By name, so that bitsandbytes need not be imported. PEFT's wrappers have the same names, but are no Linear."""
+    return isinstance(module, nn.Linear) and any(kind.__name__ == name for kind in type(module).__mro__)
 
 
 def settle(model: Any, compute_dtype: torch.dtype) -> None:
-    """Make 4-bit layers compute in `compute_dtype`, whatever a checkpoint asked for, and keep their layout.
+    """Make the model compute in `compute_dtype`, whatever a checkpoint asked for, and 4-bit layers keep their layout.
 
     On CPUs with AVX512-BF16 they would repack at the first forward pass. After that `dequantize_4bit` is silently
     wrong, and double quantization is gone.
     """
     if not any(map(is_bnb, model.modules())):
         raise UsageError(f"bitsandbytes can quantize no layer of {type(model).__name__}; leave quant out.")
+    stored_dtype = model.get_input_embeddings().weight.dtype  # transformers ignores `dtype` if it was saved quantized.
+    for weight in model.parameters():
+        if weight.dtype == stored_dtype and not hasattr(weight, "quant_state"):
+            weight.data = weight.data.to(compute_dtype)
     for layer in filter(is_4bit, model.modules()):
         layer.compute_dtype, layer.support_avx512bf16_for_cpu = compute_dtype, False
-        if layer.weight.device.type == "cpu" and layer.in_features % layer.weight.blocksize:
+        if cpu_kernel_misreads(layer):
             layer.forward = MethodType(_forward_across_rows, layer)
 
 
+def cpu_kernel_misreads(layer: Any) -> bool:
+    """bitsandbytes' CPU kernel takes the wrong scales where a 4-bit block runs on from one row into the next."""
+    return layer.weight.is_cpu and layer.in_features % layer.weight.blocksize != 0
+
+
 def _forward_across_rows(layer: Any, x: Float[Tensor, "*batch in"]) -> Float[Tensor, "*batch out"]:
-    """bitsandbytes' CPU kernel takes the wrong scales where a block runs on from one row into the next."""
     return nn.functional.linear(x, dequantized(layer).T.to(x.dtype), layer.bias)
 
 
@@ -100,6 +113,7 @@ def dequantized(layer: Any) -> Float[Tensor, "in out"]:
     if getattr(weight.quant_state, "packing_format_for_cpu", False):  # Only its own product can read this layout.
         identity = torch.eye(layer.in_features, dtype=torch.bfloat16)
         return bitsandbytes.matmul_4bit(identity, weight, quant_state=weight.quant_state)
-    as_one_row = copy(weight.quant_state)
+    as_one_row = copy(weight.quant_state)  # So that no block runs across rows.
     as_one_row.shape = torch.Size([1, layer.out_features * layer.in_features])
+    as_one_row.dtype = torch.float32  # Or the result would be rounded to the dtype that it was quantized from.
     return bitsandbytes.functional.dequantize_4bit(weight.data, as_one_row).reshape(layer.out_features, -1).T

@@ -10,7 +10,14 @@ from helpers.errors import UsageError
 from helpers.quant import bnb
 from helpers.quant.gptq.linear import GptqLinear
 
-QUANTIZED_MARKS = ("is_quantized", "hf_quantizer", "quantization_method", "is_loaded_in_4bit", "is_loaded_in_8bit")
+QUANTIZED_MARKS = (
+    "is_quantized",
+    "is_loaded_in_4bit",
+    "is_loaded_in_8bit",
+    "hf_quantizer",
+    "quantization_method",
+    "_weight_conversions",
+)
 
 
 def dequantize_model(model: Any) -> Any:
@@ -21,7 +28,7 @@ def dequantize_model(model: Any) -> Any:
         raise UsageError("Only GPTQ and bitsandbytes weights can be dequantized; start from the unquantized model.")
     for name in names:
         model.set_submodule(name, _plain(model.get_submodule(name), dtype))
-    for mark in (*QUANTIZED_MARKS, "_weight_conversions"):  # Or save_pretrained would go on to write packed weights.
+    for mark in QUANTIZED_MARKS:  # Or save_pretrained would go on to write packed weights.
         vars(model).pop(mark, None)
     vars(model.config).pop("quantization_config", None)
     return model

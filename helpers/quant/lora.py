@@ -1,6 +1,8 @@
 """LoRA adapters through PEFT: putting one on a model, and merging it without rounding it away."""
 
-from contextlib import suppress
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from importlib import import_module
 from pathlib import Path
@@ -11,14 +13,17 @@ from torch import Tensor, nn
 
 from helpers.errors import UsageError
 from helpers.hub import explaining_failures, quietly
-from helpers.quant.bnb import import_bitsandbytes
+from helpers.quant import bnb
 from helpers.quant.dense import dequantize_model
 from helpers.quant.gptq.linear import GptqLinear
+
+SAVED_TWICE = re.compile(r"\.(modules_to_save\.\w+|trainable_tokens_delta)$")
+"""PEFT saves what was trained of a resized embedding under a second name too, which it never reads."""
 
 
 def import_peft() -> Any:
     with suppress(UsageError):
-        import_bitsandbytes()  # PEFT would import it anyway, and less quietly.
+        bnb.import_bitsandbytes()  # PEFT would import it anyway, and less quietly.
     try:
         return import_module("peft")
     except ImportError as error:
@@ -33,30 +38,71 @@ def attach(model: Any, folder: Path) -> Any:
         weights = peft.load_peft_weights(str(folder), device="cpu")
     if not isinstance(config, peft.LoraConfig):
         raise UsageError(f"{folder} holds a {config.peft_type.value} adapter; pass a LoRA adapter.")
+    if problem := _why_it_would_run_wrongly(config, model):
+        raise UsageError(f"The adapter {folder} {problem}.")
     config.inference_mode = True
     config._register_custom_module({GptqLinear: peft.tuners.lora.Linear})
     base = config.base_model_name_or_path or "the model that it was trained on"
-    try:
-        with quietly():
-            _grow_vocabulary(model, weights)
-            wrapped = peft.get_peft_model(model, config)
-            result = peft.set_peft_model_state_dict(wrapped, weights)
-    except (ValueError, RuntimeError, KeyError) as error:
-        reason = " ".join(str(error).split()).rstrip(".")
-        raise UsageError(f"The adapter {folder} doesn't fit this model ({reason:.200}); load it on {base}.") from error
-    # PEFT only warns of these, and then runs part of a fine-tune.
-    if stray := [name for name in result.missing_keys if "lora_" in name] + list(result.unexpected_keys):
-        raise UsageError(f"The adapter {folder} and this model don't both have {stray[0]}; load all of it on {base}.")
-    return wrapped.eval()
+    with _through_peft(f"The adapter {folder} doesn't fit this model", f"load it on {base}, as it was trained"):
+        _grow_vocabulary(model, weights)
+        return _wrap(model, config, weights).eval()
+
+
+def _why_it_would_run_wrongly(config: Any, model: Any) -> str | None:
+    """PEFT loads each of these without complaint."""
+    if config.alora_invocation_tokens:  # PEFT looks for them in the tokens fed, and a cached step feeds only one.
+        return "is an aLoRA, which only PEFT's own generate() switches on; pass a plain LoRA adapter"
+    if str(config.init_lora_weights).startswith(("pissa_niter", "lora_ga")):
+        return (
+            f"was trained on weights that {config.init_lora_weights} changed in a way that can't be repeated; "
+            "save it with PEFT's path_initial_model_for_weight_conversion"
+        )
+    if config.use_dora and any(map(_peft_misreads, model.modules())):
+        return "is a DoRA, which reads its base's weights, and PEFT can't read these; load it on the unquantized model"
+    return None
+
+
+def _peft_misreads(layer: Any) -> bool:
+    """PEFT knows nothing of our GPTQ layer, and on a CPU it drops an int8 layer's scales after one pass."""
+    if bnb.is_4bit(layer):
+        return bnb.cpu_kernel_misreads(layer)
+    return isinstance(layer, GptqLinear) or (bnb.is_bnb(layer) and layer.weight.is_cpu)
 
 
 def _grow_vocabulary(model: Any, weights: dict[str, Tensor]) -> None:
     """A fine-tune that added tokens, often a pad token, saves its longer embedding with the adapter."""
-    embedding = model.get_input_embeddings()
-    name = next(name for name, module in model.named_modules() if module is embedding)
+    embedding = model.get_input_embeddings().weight
+    owners = [name for name, weight in model.named_parameters(remove_duplicate=False) if weight is embedding]
     for key, saved in weights.items():
-        if key.endswith((f"{name}.weight", f"{name}.base_layer.weight")) and len(saved) != len(embedding.weight):
+        name = key.removeprefix("base_model.model.").replace(".token_adapter", "").replace(".base_layer", "")
+        if name in owners and len(saved) != len(embedding):  # A tied head is an owner too.
             model.resize_token_embeddings(len(saved), mean_resizing=False)
+            return
+
+
+def _wrap(model: Any, config: Any, weights: dict[str, Tensor]) -> Any:
+    """PEFT only warns of a tensor that is missing or has no place, and then runs part of a fine-tune."""
+    peft = import_peft()
+    wrapped = peft.get_peft_model(model, config)
+    result = peft.set_peft_model_state_dict(wrapped, weights)
+    missing = [name for name in result.missing_keys if "lora_" in name]
+    unexpected = [name for name in result.unexpected_keys if not SAVED_TWICE.search(name)]
+    if stray := missing + unexpected:
+        raise ValueError(f"they don't both have {stray[0]}")
+    return wrapped
+
+
+@contextmanager
+def _through_peft(problem: str, cure: str) -> Iterator[None]:
+    """Run quietly, and turn the many errors that PEFT has for an unsuitable adapter into one sentence."""
+    try:
+        with quietly():
+            yield
+    except (UsageError, torch.OutOfMemoryError):
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
+        reason = " ".join(str(error).split()).rstrip(".")
+        raise UsageError(f"{problem} ({reason:.200}); {cure}.") from error
 
 
 def merge(wrapped: Any) -> Any:
@@ -70,24 +116,26 @@ def merge(wrapped: Any) -> Any:
         raise UsageError("One LoRA adapter can be merged at a time; choose it with the model's set_adapter.")
     config = deepcopy(wrapped.active_peft_config)
     config.init_lora_weights = True  # Some initializations change the base, and have done so already.
-    with quietly():
+    was_tied = getattr(wrapped.config, "tie_word_embeddings", False)
+    with _through_peft("This adapter can't be merged", "keep it separate, and leave fast out"):
+        if config.layer_replication:
+            raise ValueError("its repeated layers share their weights")
+        wrapped.unmerge_adapter()  # If PEFT has added it in place, it would count twice.
         weights = peft.get_peft_model_state_dict(
             wrapped, adapter_name=wrapped.active_adapters[0], save_embedding_layers=False
         )
         model = dequantize_model(wrapped.unload())
         head = model.get_output_embeddings()
         head.weight = nn.Parameter(head.weight.data.clone())  # If tied, a change to one would reach the other.
-        rewrapped = peft.get_peft_model(model, config)
-        peft.set_peft_model_state_dict(rewrapped, weights)
-        model = rewrapped.merge_and_unload()
-    _tie_if_equal(model)
+        model = _wrap(model, config, weights).merge_and_unload()
+    if was_tied:
+        _tie_if_equal(model)
     return model.eval()
 
 
 def _tie_if_equal(model: Any) -> None:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if getattr(model.config, "tie_word_embeddings", False):
-        if torch.equal(head.weight, embedding.weight.to(head.weight.device)):
-            head.weight = embedding.weight
-        else:
-            model.config.tie_word_embeddings = False
+    is_equal = head.weight.device == embedding.weight.device and torch.equal(head.weight, embedding.weight)
+    model.config.tie_word_embeddings = is_equal
+    if is_equal:
+        head.weight = embedding.weight

@@ -49,6 +49,16 @@ def test_nf4_keeps_its_layout_and_double_quantization_after_a_forward_pass(tmp_p
     torch.testing.assert_close(bnb.dequantized(layer).float(), before, rtol=0.02, atol=1e-3)
 
 
+def test_a_checkpoint_saved_in_bf16_runs_and_dequantizes_in_the_dtype_asked_for(tmp_path):
+    lm = helpers.load(save_tiny(tmp_path / "base", **WIDE), quant="nf4", device="cpu", dtype="bf16")
+    lm.as_transformers().save_pretrained(tmp_path / "saved")
+    lm.tokenizer.save_pretrained(tmp_path / "saved")
+    model = helpers.load(tmp_path / "saved", device="cpu").as_transformers()
+    assert {weight.dtype for weight in model.parameters()} == {torch.float32, torch.uint8}
+    answer = logits(model)
+    torch.testing.assert_close(logits(dequantize_model(model)), answer, atol=1e-3, rtol=0)
+
+
 @pytest.mark.slow
 def test_loading_and_generating_print_nothing(tmp_path):
     script = """if True:

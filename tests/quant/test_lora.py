@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import helpers
-from helpers.course.tiny import plain_tokenizer
+from helpers.course.tiny import llama3_tokenizer, plain_tokenizer
 from helpers.quant.damage import mean_kl
 from helpers.quant.dense import dequantize_model
 from helpers.quant.lora import import_peft
@@ -12,6 +12,7 @@ from tests.quant.support import WIDE, editing, logits, save_adapter
 from tests.support import save_tiny, solo_generate, user
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+NEW_TOKEN = len(llama3_tokenizer())
 
 
 def load(*args, **options):
@@ -58,6 +59,8 @@ TIED = {"tie_word_embeddings": True}
     [
         ("gpt2", TIED, {}),
         ("llama", WIDE, {"use_dora": True, "use_rslora": True}),
+        ("llama", {}, {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {"v_proj": 32}, "lora_dropout": 0.3}),
+        ("qwen2", {}, {"bias": "all"}),
         ("llama", TIED, {"modules_to_save": ["lm_head"]}),
         ("llama", TIED, {"target_modules": ["q_proj", "embed_tokens", "lm_head"]}),
     ],
@@ -129,3 +132,68 @@ def test_mistaken_adapter_arguments_name_their_cure(tmp_path):
     base.rename(tmp_path / "moved")
     with pytest.raises(helpers.UsageError, match=r"The base of the adapter .* adapter="):
         load(adapter)
+
+
+@pytest.mark.parametrize(
+    ("tied", "settings"),
+    [
+        (False, {}),
+        (False, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        (True, {"modules_to_save": ["lm_head"]}),
+        (True, {"target_modules": ["lm_head"]}),
+        (True, {"trainable_token_indices": [NEW_TOKEN]}),
+    ],
+)
+def test_each_way_of_training_an_added_token_loads_and_merges(tied, settings, tmp_path):
+    model = load(save_tiny(tmp_path / "base", tie_word_embeddings=tied)).as_transformers()
+    model.resize_token_embeddings(NEW_TOKEN + 1, mean_resizing=False)
+    ids = torch.tensor([[3, NEW_TOKEN, 4]])
+    expected = logits(save_adapter(model, tmp_path / "adapter", **settings), ids)
+    helpers.merge_adapter(tmp_path / "adapter", tmp_path / "merged", device="cpu")
+    for folder in ("adapter", "merged"):
+        torch.testing.assert_close(logits(load(tmp_path / folder).as_transformers(), ids), expected, atol=2e-3, rtol=0)
+
+
+def test_a_merge_leaves_an_untouched_head_tied(tmp_path):
+    _, adapter, expected = fine_tune(tmp_path, model=TIED)
+    helpers.merge_adapter(adapter, tmp_path / "merged", device="cpu")
+    merged = load(tmp_path / "merged").as_transformers()
+    assert merged.lm_head.weight is merged.model.embed_tokens.weight
+    assert_same(merged, expected)
+
+
+def test_an_adapter_that_peft_has_merged_in_place_is_not_added_twice(tmp_path):
+    _, adapter, expected = fine_tune(tmp_path)
+    tuned = load(adapter).as_transformers()
+    tuned.merge_adapter()
+    assert_same(helpers.merge_adapter(tuned), expected)
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"alora_invocation_tokens": [10, 11]}, "aLoRA"),
+        ({"init_lora_weights": "pissa_niter_1"}, "path_initial_model_for_weight_conversion"),
+    ],
+)
+def test_an_adapter_that_would_answer_wrongly_is_refused(settings, named, tmp_path):
+    _, adapter, _ = fine_tune(tmp_path, **settings)
+    with pytest.raises(helpers.UsageError, match=named):
+        load(adapter)
+
+
+def test_dora_is_refused_over_weights_that_peft_misreads(tmp_path):
+    base, adapter, _ = fine_tune(tmp_path, use_dora=True)  # 32 wide, so that NF4's blocks run across rows.
+    packed = helpers.quantize_gptq(base, tmp_path / "gptq", method="rtn", act_order=False, progress=False)
+    for model, quant in ((base, "nf4"), (base, "int8"), (packed, None)):
+        with pytest.raises(helpers.UsageError, match=r"DoRA.*unquantized"):
+            load(model, quant=quant, adapter=adapter)
+
+
+@pytest.mark.parametrize("settings", [{"layer_replication": [(0, 2), (1, 2)]}, {"lora_bias": True}])
+def test_an_adapter_that_runs_but_cannot_be_merged_says_so(settings, tmp_path):
+    _, adapter, expected = fine_tune(tmp_path, **settings)
+    lm = load(adapter)
+    assert_same(lm.as_transformers(), expected)
+    with pytest.raises(helpers.UsageError, match="can't be merged"):
+        helpers.merge_adapter(lm)
