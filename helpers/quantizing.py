@@ -54,23 +54,25 @@ def quantize_gptq(
     if checkpoint.quantized:
         raise UsageError(f"{checkpoint.name} is already quantized; pass the unquantized model.")
 
-    with new_folder(Path(as_name(out))) as folder:
+    out = Path(as_name(out))
+    with new_folder(out) as folder:
         tokenizer = load_tokenizer(checkpoint.tokenizer_home)
         context = getattr(checkpoint.config, "max_position_embeddings", None) or ROW_LENGTH
         ids = _calibration_rows(tokenizer, calibration, min(ROW_LENGTH, context))
-        working_dtype = pick_dtype(None, chosen)
-        model = load_plain(checkpoint, working_dtype)
+        preferred = pick_dtype(None, chosen)
+        model = load_plain(checkpoint, preferred)
         stored_dtype = model.dtype
-        _cast_parameters(model.to(chosen), working_dtype)
-        Quantizer(model, settings, method == "gptq", damping).run(
-            ids if method == "gptq" or act_order else None, progress
-        )
+        if preferred.itemsize > stored_dtype.itemsize:  # Any other cast would round what is saved unquantized.
+            _cast_parameters(model, preferred)
+        model.to(chosen)
+        compensate = method == "gptq"
+        Quantizer(model, settings, compensate, damping).run(ids if compensate or act_order else None, progress)
         _cast_parameters(model, stored_dtype)
         with quietly():
             model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
         (folder / "quantize_config.json").write_text(json.dumps(settings.to_config(), indent=2), encoding="utf-8")
-    return Path(as_name(out))
+    return out
 
 
 def _cast_parameters(model: Any, dtype: torch.dtype) -> None:

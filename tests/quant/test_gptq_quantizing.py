@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 
 import helpers
 from helpers.quant.damage import held_out_text, mean_kl
@@ -59,6 +60,13 @@ def test_a_written_checkpoint_loads_and_generates(architecture, options, tmp_pat
     assert 0 < mean_kl(logits(helpers.load(source).as_transformers()), logits(model)) < 0.01
     expected = solo_generate(model, lm.tokenizer.encode("Hello"), 4, {lm.tokenizer.eos_token_id})
     assert list(lm.generate(["Hello", "What is the capital of France?"], 4)[0].token_ids) == expected
+
+
+def test_a_device_that_prefers_bf16_changes_no_unquantized_tensor(base, tmp_path, monkeypatch):
+    monkeypatch.setattr("helpers.quantizing.pick_dtype", lambda *_: torch.bfloat16)  # As on a GPU.
+    before, after = (load_file(folder / "model.safetensors") for folder in (base, quantize(base, tmp_path / "out")))
+    for name in ("model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"):
+        assert torch.equal(after[name], before[name])
 
 
 def test_each_bit_lessens_the_damage(base, tmp_path):

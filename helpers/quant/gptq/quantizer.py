@@ -22,6 +22,8 @@ from helpers.quant.gptq.settings import Settings
 
 
 class Quantizer:
+    """Quantizes one model, in place. Without `compensate`, each weight is rounded to its nearest level."""
+
     def __init__(self, model: Any, settings: Settings, compensate: bool, damping: float) -> None:
         self.model, self.settings, self.compensate, self.damping = model, settings, compensate, damping
         head = model.get_output_embeddings()
