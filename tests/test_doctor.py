@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 import helpers
+from helpers.backends.fast.build import find_compiler
 from helpers.cli import app
 from helpers.course.tiny import CHATML_TEMPLATE, chatml_tokenizer, llama3_tokenizer, plain_tokenizer, tiny_model
 from helpers.doctor import machine
@@ -157,12 +158,23 @@ def test_the_machine_report_names_what_is_missing_and_downloads_nothing(tmp_path
     assert result.exit_code == 1
     for cure in (
         "pip install -U nbgrader",
-        "no-such-compiler can't compile",
+        "no C++ compiler (no-such-compiler)",
         "gpt2 is not downloaded",
         "1 fault found",
     ):
         assert cure in result.output
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the stand-in compiler is a shell script")
+@pytest.mark.parametrize(("exit_status", "status"), [(0, "ok"), (1, "note")])
+def test_the_compiler_that_is_tried_is_the_one_that_the_build_uses(exit_status, status, tmp_path, monkeypatch):
+    (tmp_path / "clang++").write_text(f"#!/bin/sh\nexit {exit_status}\n")
+    (tmp_path / "clang++").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CXX", raising=False)
+    finding = machine._compiler()
+    assert finding.status == status and find_compiler() in finding.message
 
 
 def test_a_model_counts_as_downloaded_only_with_every_shard(tmp_path):

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from helpers.cli import options
 from helpers.errors import UsageError
 
 app = typer.Typer()
@@ -14,9 +15,9 @@ def doctor(
     model: Annotated[str | None, typer.Argument(help="A Hub name or a folder. Leave out to check the machine.")] = None,
     reference: Annotated[str | None, typer.Option(help="The unquantized model, to compare each layer with.")] = None,
     quant: Annotated[str | None, typer.Option(help="Load MODEL in nf4 or int8.")] = None,
-    adapter: Annotated[str | None, typer.Option(help="Load MODEL with this LoRA adapter.")] = None,
-    device: Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1 or mps.")] = None,
-    dtype: Annotated[str | None, typer.Option(help="float32, bfloat16 or float16.")] = None,
+    adapter: options.Adapter = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
 ) -> None:
     """Say what works on this machine, what doesn't and the cure; given a model, check that. Exits 1 on a fault."""
     if model is not None:

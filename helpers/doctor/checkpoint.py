@@ -1,5 +1,6 @@
 """Why a model talks gibberish, or never stops."""
 
+from contextlib import suppress
 from dataclasses import replace
 from os import PathLike
 from typing import Any
@@ -41,7 +42,7 @@ def diagnose(
     findings = []
     model, own_tokenizer = _resolve(model, **options)
     if reference is not None:
-        reference, _ = _resolve(reference, device=options.get("device") or model.device)
+        reference, _ = _resolve(reference, device=model.device)
         _check_twins(model, reference)
     if tokenizer is None:
         tokenizer = own_tokenizer
@@ -60,10 +61,8 @@ def _resolve(model: Any, adapter: Any = None, **options: Any) -> tuple[Any, Any]
     if isinstance(model, str | PathLike):
         checkpoint = Checkpoint.find(model, adapter)
         model = load_model(checkpoint, **options)
-        try:
+        with suppress(UsageError):
             tokenizer = load_tokenizer(checkpoint.tokenizer_home)
-        except UsageError:
-            tokenizer = None
     elif isinstance(model, LanguageModel):
         model, tokenizer = getattr(model.backend, "model", None), model.tokenizer
     if not (isinstance(model, nn.Module) and hasattr(model, "get_input_embeddings")):

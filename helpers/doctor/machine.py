@@ -1,8 +1,6 @@
 """What works on this machine. Nothing here uses the network, and a broken package is a finding, not a crash."""
 
-import os
 import platform
-import shlex
 import shutil
 import subprocess
 from collections.abc import Callable
@@ -15,6 +13,7 @@ import psutil
 from huggingface_hub import try_to_load_from_cache
 
 from helpers.doctor.report import Finding, Report
+from helpers.errors import UsageError
 from helpers.hub import course_model
 
 ENOUGH_MEMORY = 4 * 2**30
@@ -49,8 +48,12 @@ def _package(name: str, purpose: str, exercise: Callable[[], None] | None = None
             exercise()
         return Finding("ok", name, version(name))
     except Exception as error:  # A broken native library can raise anything.
-        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        reason = _first_line(error.__cause__ or error)
         return Finding("fault", name, f"Needed for {purpose}, and fails ({reason}); run `pip install -U {name}`.")
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def _run_nf4() -> None:
@@ -74,7 +77,7 @@ def _device() -> Finding:
         dtype = str(pick_dtype(None, device)).removeprefix("torch.")
         torch.ones(1, device=device).add(1).item()
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
+        reason = _first_line(error)
         return Finding("fault", "device", f"Nothing can run ({reason}); install the torch that suits this machine.")
     if device.type == "cuda":
         gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
@@ -99,19 +102,19 @@ def _memory() -> Finding:
 
 def _compiler() -> Finding:
     """Compile a line, since macOS has a `clang++` even when no compiler is installed."""
-    system = platform.system()
-    name = os.environ.get("CXX") or {"Darwin": "clang++", "Windows": "cl"}.get(system, "g++")
     try:
+        from helpers.backends.fast.build import find_compiler
+
+        compiler = find_compiler()
         with TemporaryDirectory() as folder:
             Path(folder, "probe.cpp").write_text("#include <vector>\nstd::vector<int> numbers;\n")
-            command = [*shlex.split(name, posix=system != "Windows"), "-c", "probe.cpp"]
-            subprocess.run(command, cwd=folder, check=True, capture_output=True, timeout=60)
-    except (OSError, subprocess.SubprocessError):
-        cures = {"Darwin": "run `xcode-select --install`", "Windows": "install Visual Studio's C++ build tools"}
-        cure = cures.get(system, "install g++ (on Debian or Ubuntu, `sudo apt install g++`)")
-        needs = "which export and the compiling demos need, and no exercise does"
-        return Finding("note", "C++ compiler", f"{name} can't compile, {needs}; {cure}, or set CXX.")
-    return Finding("ok", "C++ compiler", name)
+            subprocess.run([compiler, "-c", "probe.cpp"], cwd=folder, check=True, capture_output=True, timeout=60)
+        return Finding("ok", "C++ compiler", compiler)
+    except UsageError as error:
+        problem = str(error)
+    except Exception as error:  # The compiler failed, or the import did, which needs torch.
+        problem = f"A line can't be compiled ({_first_line(error)}); install a C++ compiler, or set CXX to its path."
+    return Finding("note", "C++ compiler", f"{problem} Export and the compiling demos need one, and no exercise does.")
 
 
 def _downloaded(name: str) -> Finding:

@@ -36,12 +36,7 @@ def examine_weights(
     if logits.isfinite().all():
         if reference is not None:
             kl = _kl(reference, ids, logits)
-            cure = "cure that layer" if first else "use more bits or smaller groups, and compare the two configs"
-            advice = f"; that is heavy damage, so {cure}."
-            message = f"KL from the reference is {kl:.3g} nats a token"
-            findings.append(
-                Finding("note", "damage", message + advice) if kl > HEAVY_DAMAGE else Finding("ok", "damage", message)
-            )
+            findings.append(_damage(kl, has_bad_layer=first is not None))
         elif is_text:
             findings.append(_fluency(ids, logits))
     return Report(tuple(findings), first, kl)
@@ -82,8 +77,10 @@ def _departure(traces: list[LayerTrace]) -> Finding:
 def _misreads(model: Any) -> Iterator[tuple[str, str]]:
     """Hold each GPTQ layer to what the checkpoint's settings promise. This needs no reference."""
     stated = getattr(model.config, "quantization_config", None)
-    for name, layer in gptq_layers(model).items() if isinstance(stated, dict) else ():
-        if cause := _misread(layer, Settings.from_config(stated or {}).of_layer(plain_name(name))):
+    if not isinstance(stated, dict):  # Another loader's config is an object, and its layers are not ours.
+        return
+    for name, layer in gptq_layers(model).items():
+        if cause := _misread(layer, Settings.from_config(stated).of_layer(plain_name(name))):
             yield plain_name(name), cause
 
 
@@ -108,6 +105,14 @@ def _kl(reference: Any, ids: Int[Tensor, "batch seq"], logits: Float[Tensor, "ba
         expected = reference(input_ids=ids.to(reference.device), use_cache=False).logits.cpu()
     shared = min(expected.shape[-1], logits.shape[-1])
     return mean_kl(expected[..., :shared], logits[..., :shared])
+
+
+def _damage(kl: float, has_bad_layer: bool) -> Finding:
+    message = f"KL from the reference is {kl:.3g} nats a token"
+    if kl <= HEAVY_DAMAGE:
+        return Finding("ok", "damage", message)
+    cure = "cure that layer" if has_bad_layer else "use more bits or smaller groups, and compare the two configs"
+    return Finding("note", "damage", f"{message}; that is heavy damage, so {cure}.")
 
 
 def _fluency(ids: Int[Tensor, "batch seq"], logits: Float[Tensor, "batch seq vocab"]) -> Finding:
