@@ -3,10 +3,12 @@
 import json
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from helpers import UsageError
 from helpers.bench import report
+from helpers.bench.subject import Subject
 from helpers.bench.timing import Figure, in_turn
 from helpers.cli import app
 
@@ -34,6 +36,17 @@ def test_ratios_and_the_share_of_the_limit():
 def test_an_unknown_section_is_refused_with_the_list():
     error = CliRunner().invoke(app, ["bench", "--only", "decodes"]).exception
     assert isinstance(error, UsageError) and "decode, batch" in str(error)
+
+
+def test_the_clock_waits_for_the_gpu_under_test(tmp_path, monkeypatch):
+    """torch synchronizes the current device, so a second GPU has to be made current before anything is timed."""
+    current = []
+    monkeypatch.setattr(torch.cuda, "set_device", current.append)
+    monkeypatch.setattr(report.machine, "bandwidth", lambda *_: [len(current)])
+    monkeypatch.setattr(report.machine, "describe", lambda _: {})
+    monkeypatch.setattr(report.caching, "measure", lambda _: [])
+    found = report.run(Subject("random:tiny", torch.device("cuda:1"), 1, tmp_path), ["cache"], [], None)
+    assert current == [torch.device("cuda:1")] and found["sections"]["machine"][0]["samples"] == [1]
 
 
 @pytest.mark.slow

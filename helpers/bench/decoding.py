@@ -9,7 +9,7 @@ from functools import partial
 from helpers.bench import contenders, machine
 from helpers.bench.contenders import BASELINE, PEERS, Runner
 from helpers.bench.subject import Subject, prose
-from helpers.bench.timing import Figure, in_turn, progress, seconds
+from helpers.bench.timing import Figure, in_turn, progress, seconds, time_on
 from helpers.errors import UsageError
 
 DECODE, WEIGHTS = "decode", "weights"
@@ -49,6 +49,7 @@ def _alone(name: str, subject: Subject) -> list[Figure]:
 
 
 def _start_and_decode(name: str, subject: Subject) -> list[Figure]:
+    time_on(subject.device)
     begun = time.perf_counter()
     runner = contenders.start(name, subject)
     prompts = [prose(runner.tokenizer, PROMPT_TOKENS)]

@@ -11,7 +11,7 @@ from rich.table import Table
 
 from helpers.bench import batching, caching, contenders, decoding, drafting, machine
 from helpers.bench.subject import Subject
-from helpers.bench.timing import Figure, progress
+from helpers.bench.timing import Figure, progress, time_on
 from helpers.errors import UsageError
 
 SECTIONS = ("decode", "batch", "cache", "queue", "draft")
@@ -29,6 +29,7 @@ def run(subject: Subject, sections: Sequence[str], names: Sequence[str], draft_m
         "queue": lambda: batching.measure_queue(subject),
         "draft": lambda: drafting.measure(subject, draft_model),
     }
+    time_on(subject.device)
     bandwidth = Figure("memory", "read", "GB/s", machine.bandwidth(subject.device, subject.size(1024)))
     report: dict[str, Any] = {"model": subject.model, "machine": machine.describe(subject.device), "sections": {}}
     report["sections"]["machine"] = compare([bandwidth], bandwidth.median)
