@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
+from helpers.errors import UsageError
+
 Model = Annotated[str | None, Option(help="A Hub name or a folder. By default, the course's model.")]
 Quant = Annotated[str | None, Option(help="nf4 or int8, or w8 with --fast.")]
 Adapter = Annotated[str | None, Option(help="A LoRA adapter's Hub name or folder.")]
@@ -25,6 +27,9 @@ Template = Annotated[str | None, Option(help="user-bot, Jinja source, or a .jinj
 
 
 def template_source(template: str | None) -> str | None:
-    if template and template.endswith(".jinja") and Path(template).is_file():
+    if not (template and template.endswith(".jinja")):
+        return template
+    try:
         return Path(template).read_text(encoding="utf-8-sig")
-    return template
+    except (OSError, UnicodeDecodeError) as error:
+        raise UsageError(f"The template {template} can't be read ({error}); pass a Jinja file in UTF-8.") from None

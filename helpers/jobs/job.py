@@ -44,7 +44,7 @@ def run_job(
         if place.rank == 0:  # Before the wait for a model.
             prompts = files.enter_context(_private_copy(source, out, overwrite))
             count, digest = survey(prompts, str(source))
-        options, tokenizer = settings.load(device)
+        options = settings.load(device)
         described = _same_everywhere(place, settings.describe(device))
         answerer = Answerer(options, settings.max_new_tokens, settings.seed, batch_size)
         if place.rank != 0:
@@ -56,7 +56,7 @@ def run_job(
         kept, rows = progress.done, read_rows(prompts)
         if settings.seed is not None and not settings.sampling.greedy:
             # Over finished rows too, which count as copies. A tokenizer can't serve two threads, so this has its own.
-            rows = count_copies(rows, Template(deepcopy(tokenizer), settings.template))
+            rows = count_copies(rows, Template(deepcopy(options.template.tokenizer), settings.template))
         dealer = Dealer(
             (row for row in rows if not progress.has(row.index)), count - kept, place.world_size, batch_size
         )

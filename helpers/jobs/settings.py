@@ -32,33 +32,30 @@ class Settings:
     stop_ids: list[int]
     seed: int | None
 
-    def load(self, device: str | None) -> tuple[Options, Any]:
-        """Load the model, and return the options of its requests and its tokenizer."""
+    def load(self, device: str | None) -> Options:
+        """Load the model, and return the options of its requests."""
         lm = load(self.model, self.quant, self.adapter, device, self.dtype, self.fast)
         draft: Any = self.draft
         if draft not in (None, "lookup"):
             draft = load(draft, device=device, dtype=self.dtype, fast=self.fast)
         template = Template(lm.tokenizer, self.template)
-        return Options(lm.backend, template, self.stop, self.stop_ids, draft, **asdict(self.sampling)), lm.tokenizer
+        return Options(lm.backend, template, self.stop, self.stop_ids, draft, **asdict(self.sampling))
 
     def describe(self, device: str | None) -> dict[str, Any]:
         """Name models by their contents, and say what the defaults came to. These names are stored with the job."""
         chosen = pick_device(device)
         described = asdict(self)
         described |= described.pop("sampling")
-        return (
-            described
-            | {
-                "model": fingerprint(self.model),
-                "adapter": self.adapter and fingerprint(self.adapter),
-                "draft": self.draft if self.draft in (None, "lookup") else fingerprint(str(self.draft)),
-                "device": chosen.type,  # Each kind draws its own random numbers from a seed.
-                "dtype": str(pick_dtype(self.dtype, chosen)).removeprefix("torch."),
-                "stop": sorted(set(self.stop)),
-                "stop_ids": sorted(set(self.stop_ids)),
-            }
-            | self._base()
-        )
+        described |= {
+            "model": fingerprint(self.model),
+            "adapter": self.adapter and fingerprint(self.adapter),
+            "draft": self.draft if self.draft in (None, "lookup") else fingerprint(str(self.draft)),
+            "device": chosen.type,  # Each kind draws its own random numbers from a seed.
+            "dtype": str(pick_dtype(self.dtype, chosen)).removeprefix("torch."),
+            "stop": sorted(set(self.stop)),
+            "stop_ids": sorted(set(self.stop_ids)),
+        }
+        return described | self._base()
 
     def _base(self) -> dict[str, str]:
         """An adapter that is passed as the model brings a base, which could change under it."""

@@ -65,6 +65,7 @@ def joined(place: Place, device: torch.device) -> Iterator[None]:
         torch.cuda.set_device(device.index or 0)
     dist.init_process_group("cpu:gloo,cuda:nccl" if uses_nccl else "gloo", timeout=TIMEOUT)
     yield
+    torch.cuda.empty_cache()  # NCCL starts at the barrier, and can't use the memory that torch has kept.
     dist.barrier(device_ids=[torch.cuda.current_device()] if uses_nccl else None)
     dist.destroy_process_group()  # Not after an error: it would wait for messages that will never come.
 

@@ -138,6 +138,14 @@ def test_an_empty_file_gives_an_empty_file(generate, source, out):
     assert generate().exit_code == 0 and out.read_bytes() == b""
 
 
+def test_a_template_file_that_cannot_be_read_is_named(generate, source, tmp_path):
+    write_rows(source, as_rows(PROMPTS))
+    (tmp_path / "wide.jinja").write_text("{{ messages }}", encoding="utf-16")
+    for name in ("wide.jinja", "absent.jinja"):
+        with pytest.raises(UsageError, match=f"{name} can't be read"):
+            generate(template=tmp_path / name)
+
+
 def test_running_out_of_memory_halves_the_batch(generate, lm, source, out, monkeypatch):
     prompts = [*PROMPTS, "x" * 100, *PROMPTS]
     settings = {"temperature": 1.0, "seed": 0}

@@ -1,6 +1,7 @@
 """How rows, GPUs and cores are shared out."""
 
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ def test_every_row_is_dealt_once_and_no_hand_takes_more_than_its_share(count, pr
 
 
 def test_each_process_gets_a_gpu_of_its_own(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     assert [team.own_device(place(rank, 2), None) for rank in range(2)] == ["cuda:0", "cuda:1"]
     assert team.own_device(Place(5, 8, 1, 2, launched=True), "cuda") == "cuda:1"
@@ -34,6 +36,23 @@ def test_each_process_gets_a_gpu_of_its_own(monkeypatch):
         team.own_device(place(0, 3), None)
     with pytest.raises(UsageError, match="CUDA_VISIBLE_DEVICES"):
         team.own_device(place(0, 2), "cuda:1")
+
+
+def test_on_cuda_a_process_takes_its_gpu_first_and_leaves_room_for_nccl_last():
+    calls = mock.Mock(**{"cuda.current_device.return_value": 1})
+    with (
+        mock.patch.multiple(torch, cuda=calls.cuda, set_num_threads=mock.DEFAULT),
+        mock.patch.object(team, "dist", calls.dist),
+        team.joined(place(1, 2), torch.device("cuda:1")),
+    ):
+        pass
+    expected = [
+        mock.call.cuda.set_device(1),
+        mock.call.dist.init_process_group("cpu:gloo,cuda:nccl", timeout=team.TIMEOUT),
+        mock.call.cuda.empty_cache(),
+        mock.call.dist.barrier(device_ids=[1]),
+    ]
+    assert [call for call in calls.mock_calls if call in expected] == expected
 
 
 def test_the_cores_are_shared_out(monkeypatch):
