@@ -173,7 +173,7 @@ def survives(mutant):
     exec(mutant.source, namespace)
     signal.signal(signal.SIGPROF, give_up)
     try:
-        with rebound(namespace, {name: exercises[name].reference for name in exercise.uses}):
+        with rebound(namespace, exercise.stand_ins(exercises)):
             for case, right in expected:
                 signal.setitimer(signal.ITIMER_PROF, PATIENCE)
                 if not right.matches(attempt(exercise, namespace[mutant.exercise], case), exercise.tolerance):

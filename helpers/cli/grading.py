@@ -2,21 +2,16 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from helpers.errors import UsageError
+from helpers.cli.options import Lessons, writing
 
 app = typer.Typer()
 
 Timeout = Annotated[float, typer.Option(help="Seconds of processor time for each exercise.", min=1, max=3600)]
-Lessons = Annotated[
-    list[str] | None, typer.Option("--lesson", help="A lesson's number or name. Repeat it, or write 1,2,3.")
-]
 Memory = Annotated[int, typer.Option(help="Megabytes that a notebook may use, beyond its imports.", min=64)]
 
 
@@ -55,7 +50,7 @@ def release(
     from helpers.course.grading import bundle, instructor
 
     names = instructor.choose_lessons(lessons or [])
-    with _writing(out):
+    with writing(out):
         bundle.release(out, names)
     typer.echo(f"{out} holds {', '.join(names)}. Students run `python course.py` in it.")
     if instructor.SEED_FILE.exists():
@@ -83,17 +78,8 @@ def grade(
     from helpers.course.grading.process import Limits
 
     console, limits = Console(stderr=True), Limits(timeout, memory)
-    with _writing(out):
+    with writing(out):
         count, rows = marking.grade(submissions, out, console, lessons or [], roster, due, file_times, jobs, limits)
     outcomes = Counter(row.outcome for row in rows)
     typer.echo(f"{', '.join(f'{number} {outcome}' for outcome, number in sorted(outcomes.items()))}; {count} run now.")
     typer.echo(f"See grades.csv, report.html and feedback/ in {out}.")
-
-
-@contextmanager
-def _writing(out: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        place = error.filename2 or error.filename or out
-        raise UsageError(f"{place} can't be used ({error.strerror}); put that right and run this again.") from None

@@ -1,5 +1,7 @@
-"""The flags that mirror the arguments of `load` and `generate`, for every command that takes them."""
+"""The flags that several commands take. Most mirror the arguments of `load` and `generate`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -25,6 +27,8 @@ StopIds = Annotated[list[int] | None, Option("--stop-ids", help="End a reply at 
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
 Template = Annotated[str | None, Option(help="user-bot, Jinja source, or a .jinja file.")]
 
+Lessons = Annotated[list[str] | None, Option("--lesson", help="A lesson's number or name. Repeat it, or write 1,2,3.")]
+
 
 def template_source(template: str | None) -> str | None:
     if not (template and template.endswith(".jinja")):
@@ -33,3 +37,13 @@ def template_source(template: str | None) -> str | None:
         return Path(template).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise UsageError(f"The template {template} can't be read ({error}); pass a Jinja file in UTF-8.") from None
+
+
+@contextmanager
+def writing(out: Path) -> Iterator[None]:
+    """Explain a failure to use the folder that --out names."""
+    try:
+        yield
+    except OSError as error:
+        place = error.filename2 or error.filename or out
+        raise UsageError(f"{place} can't be used ({error.strerror}); put that right and run this again.") from None

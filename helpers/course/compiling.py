@@ -9,7 +9,7 @@ from helpers.backends.fast.build import find_compiler
 from helpers.errors import UsageError
 from helpers.hub import quietly
 
-TICK_SECONDS = 5
+TICK_SECONDS = 2
 
 
 def has_compiler(otherwise: str) -> bool:

@@ -7,6 +7,7 @@ from helpers.errors import UsageError
 _HERE = Path(__file__).parent
 CHECKOUT = _HERE.parents[1]
 RELEASED = _HERE / "notebooks" if (_HERE / "notebooks").is_dir() else CHECKOUT / "notebooks"  # In a wheel, or not.
+START_PAGE = "00_start_here.ipynb"  # In a learner's working folder.
 
 
 def lesson_names(folder: Path = RELEASED) -> list[str]:

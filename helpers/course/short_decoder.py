@@ -86,8 +86,10 @@ class ShortDecoder(nn.Module):
         return [LayerCache(empty, empty) for _ in self.model.model.layers]
 
     @torch.no_grad()
-    def forward(self, ids: Int[Tensor, "batch new"], cache: Sequence[Any]) -> Float[Tensor, "batch vocab"]:
-        """Run the tokens that follow those in `cache`, which grows, and return the logits after the last."""
+    def forward(
+        self, ids: Int[Tensor, "batch new"], cache: Sequence[Any], after: int | list[int] = -1
+    ) -> Float[Tensor, "batch ... vocab"]:
+        """Run the tokens that follow those in `cache`, which grows. Return the logits `after` the last, or others."""
         llama = self.model.model
         x = llama.embed_tokens(ids)  # [batch, new, dim]
         for layer, layer_cache in zip(llama.layers, cache, strict=True):
@@ -103,7 +105,7 @@ class ShortDecoder(nn.Module):
             h = layer.post_attention_layernorm(x)
             x = x + mlp.down_proj(F.silu(mlp.gate_proj(h)) * mlp.up_proj(h))
 
-        return self.model.lm_head(llama.norm(x[:, -1]))  # Only the last position's logits are ever used.
+        return self.model.lm_head(llama.norm(x[:, after]))  # Logits are costly, so make only those that are used.
 
     def split_heads(self, x: Float[Tensor, "batch new dim"]) -> Float[Tensor, "batch head new head_dim"]:
         return x.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)

@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from helpers.course.lessons import CHECKOUT, RELEASED, lesson_names, notebook_path
+from helpers.course.lessons import CHECKOUT, RELEASED, START_PAGE, lesson_names, notebook_path
 from helpers.errors import UsageError
 
 DEFAULT_FOLDER = Path("my-course")
@@ -29,14 +29,12 @@ def copy_lessons(folder: Path) -> list[str]:
     return missing
 
 
-def open_lab(folder: Path, first_visit: bool, lab_options: list[str]) -> None:
-    """Run JupyterLab in `folder` until it is shut down. After the first visit, it reopens what was open."""
+def open_lab(folder: Path, lab_options: list[str]) -> None:
+    """Run JupyterLab in `folder` until it is shut down. It reopens what was open, with the start page in front."""
     from jupyterlab.labapp import LabApp
 
     # So that kernels and terminals find this environment, though nobody has activated it.
     os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     os.chdir(folder)
-    first = notebook_path(lesson_names()[0], Path()).as_posix()
-    landing = [f"--LabApp.default_url=/lab/tree/{first}"] if first_visit else []
     as_root = ["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []  # As in most containers.
-    LabApp.launch_instance([*landing, *as_root, *lab_options])
+    LabApp.launch_instance([f"--LabApp.default_url=/lab/tree/{START_PAGE}", *as_root, *lab_options])

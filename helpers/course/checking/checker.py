@@ -3,9 +3,10 @@
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Generator, Iterator
 from functools import wraps
 from importlib import import_module
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
@@ -54,24 +55,39 @@ class Checker:
         detail += f"\n\nMistake: {known.name}.\n{known.explanation}" if known else ""
         return Verdict(name, "not yet", detail, verdict.mistake) if public.passed else public
 
-    def best(self, *names: str) -> SimpleNamespace:
-        """For a demo: the learner's function for each name where it passes, and otherwise the reference."""
-        namespace = sys._getframe(1).f_globals
-        chosen: dict[str, Any] = {}
-        solved = []
-        for name, exercise in self.exercises.items():  # In lesson order, so that what a function uses comes first.
-            if name in self._with_dependencies(names):
-                chosen[name] = exercise.reference
-                if name in namespace and self.verdict(name, namespace[name], namespace, hidden=False).passed:
-                    chosen[name] = _using(namespace[name], namespace, {used: chosen[used] for used in exercise.uses})
-                    solved.append(name)
+    def best(self, *names: str, earlier: object = None) -> SimpleNamespace:
+        """For a demo: the learner's function for each name where it passes, and otherwise the reference.
+
+        `earlier` has, as its attributes, the functions to use for those that are borrowed from other lessons.
+        """
+        chosen, solved = self.choose(names, sys._getframe(1).f_globals, earlier)
         if solved:
             print(f"Running your {', '.join(solved)}.")
         if unsolved := [name for name in chosen if name not in solved]:
             print(f"Running the reference for {', '.join(unsolved)}, until yours passes.")
         return SimpleNamespace(**chosen)
 
-    def _with_dependencies(self, names: Any) -> set[str]:
+    def choose(
+        self, names: Collection[str], namespace: dict[str, Any], earlier: object = None
+    ) -> tuple[dict[str, Any], list[str]]:
+        """Return a function for each name and for all that it uses, and the names of those that are the learner's."""
+        chosen: dict[str, Any] = {}
+        solved = []
+        for name, exercise in self.exercises.items():  # In lesson order, so that what a function uses comes first.
+            if name not in self._with_dependencies(names):
+                continue
+            stand_ins = exercise.stand_ins(self.exercises)
+            parts = {used: chosen.get(used) or getattr(earlier, used, part) for used, part in stand_ins.items()}
+            if name in namespace and self.verdict(name, namespace[name], namespace, hidden=False).passed:
+                chosen[name] = _using(namespace[name], namespace, parts)
+                solved.append(name)
+            else:
+                home = vars(sys.modules[exercise.reference.__module__])
+                theirs = {used: part for used, part in parts.items() if part is not stand_ins[used]}
+                chosen[name] = _using(exercise.reference, home, theirs)
+        return chosen, solved
+
+    def _with_dependencies(self, names: Collection[str]) -> set[str]:
         return {found for name in names for found in (name, *self._with_dependencies(self.exercises[name].uses))}
 
     def _name_of(self, answer: object, namespace: dict[str, Any]) -> str:
@@ -86,12 +102,22 @@ class Checker:
 
 
 def _using(function: Callable[..., Any], namespace: dict[str, Any], parts: dict[str, Any]) -> Callable[..., Any]:
+    """Return `function`, which finds `parts` among the names of its `namespace` whenever it runs."""
     if not parts or inspect.isclass(function):
         return function
+
+    def resume(generator: Generator[Any, None, None]) -> Iterator[Any]:
+        while True:
+            with rebound(namespace, parts):
+                following = list(islice(generator, 1))
+            if not following:
+                return
+            yield from following
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         with rebound(namespace, parts):
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+        return resume(result) if inspect.isgenerator(result) else result
 
     return call

@@ -46,6 +46,8 @@ class Exercise:
     tolerance: float = 1e-4
     uses: Sequence[str] = ()
     """Earlier exercises that the answer may call. They are rebound to their references while it is checked."""
+    borrows: Sequence[Callable[..., Any]] = ()
+    """References from earlier lessons that the answer may call, by their own names. They are rebound likewise."""
     forbids: Sequence[str] = ()
     """Built-ins that would miss the point: a C function's name, or a Python function's qualified name."""
     lends: Sequence[Any] = field(default=())
@@ -54,6 +56,10 @@ class Exercise:
     @property
     def name(self) -> str:
         return self.reference.__name__
+
+    def stand_ins(self, lesson: Mapping[str, "Exercise"]) -> dict[str, Any]:
+        """The reference for each name that the answer may call."""
+        return {part.__name__: part for part in self.borrows} | {name: lesson[name].reference for name in self.uses}
 
     def cases(self, hidden_seed: str | None = None) -> list[Case]:
         """The visible cases or, given a seed, the hidden ones."""

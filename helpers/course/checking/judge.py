@@ -38,7 +38,7 @@ def judge(
 ) -> Verdict:
     """Judge `answer` on the visible cases or, given a seed, the hidden ones. `namespace` holds the learner's code."""
     cases = exercise.cases(hidden_seed)
-    earlier = {name: lesson[name].reference for name in exercise.uses}
+    earlier = exercise.stand_ins(lesson)
     references = [other.reference for other in lesson.values()]
     watch = Watch(namespace or {}, exercise.forbids, [*earlier.values(), *exercise.lends], references)
     watched = answer if namespace is None else watch.wrap(answer)

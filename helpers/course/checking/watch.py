@@ -51,7 +51,10 @@ class Watch:
         def enter(*args: Any, **kwargs: Any) -> Any:
             for argument in (*args, *kwargs.values()):
                 self._allowed |= _code_of(argument if inspect.isroutine(argument) else type(argument))
-            return answer(*args, **kwargs)
+            result = answer(*args, **kwargs)
+            if inspect.isgenerator(result) and result.gi_code in self._references:  # It has yet to make any call.
+                self.culprit = self.culprit or f"the reference {result.__name__}"
+            return result
 
         self._entry = enter.__code__
         return update_wrapper(enter, answer)

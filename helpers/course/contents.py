@@ -1,0 +1,52 @@
+"""The table of contents that the start page and the static site share, in Markdown."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Self
+
+from helpers.course.grading.lesson import Lesson
+
+PROBLEMS = {
+    "Batched chat with Llama 3.1 fails for want of a pad token": ["02", "03", "11"],
+    "A 4-bit QLoRA chatbot gets slower with every turn": ["05", "04", "06", "07"],
+    "An 8-bit GPTQ model gives gibberish or NaN, and its 4-bit twin works": ["08"],
+    "An AOTInductor export prints word salad, and won't plug into `generate()`": ["10", "01", "09"],
+}
+"""The lessons on each, beginning with one that can be started cold."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What a lesson's opening cell says of it."""
+
+    lesson: str
+    title: str
+    minutes: int
+    going_further: bool
+
+    @classmethod
+    def of(cls, lesson: Lesson) -> Self:
+        opening = lesson.notebook.cells[0].source
+        minutes = int(re.findall(r"(\d+) minutes", opening)[0])
+        return cls(lesson.name, opening.partition("\n")[0].lstrip("# "), minutes, "Going further" in opening)
+
+    @property
+    def link(self) -> str:
+        return f"[{self.title}]({self.lesson}/{self.lesson}.ipynb)"
+
+    @property
+    def row(self) -> str:
+        return f"| {self.link}{' *(going further)*' * self.going_further} | {self.minutes} min |"
+
+
+def problems(entries: Collection[Entry]) -> str:
+    """A table that sends someone with one problem to its lesson. It is empty if none of those is among `entries`."""
+    links = {entry.lesson[:2]: entry.link for entry in entries}
+    rows = [
+        f"| {problem} | {links[first]} | {'<br>'.join(links[number] for number in more if number in links)} |"
+        for problem, (first, *more) in PROBLEMS.items()
+        if first in links
+    ]
+    header = "## Came with one problem?\n\n| Problem | Start here | More |\n|:--|:--|:--|"
+    return "\n".join([header, *rows]) if rows else ""

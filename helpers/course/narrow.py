@@ -1,0 +1,34 @@
+"""Lesson 09's native product inside a transformers model, so that the short decoder reads half the bytes."""
+
+import copy
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from helpers.backends.fast.native import pick_ops
+from helpers.backends.fast.ops import Projection
+
+
+class NarrowLinear(nn.Module):
+    """An fp32 linear layer that reads its weights in 16 bits, if that loses nothing."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.weight = linear.weight  # Shared with the original, and never multiplied by.
+        self.ops = pick_ops(linear.weight.device, linear.weight.dtype)
+        forms = (linear.weight.detach().to(dtype) for dtype in (torch.bfloat16, torch.float16, torch.float32))
+        narrow = next(form for form in forms if torch.equal(form.float(), linear.weight))
+        arranged = self.ops.arrange(narrow, torch.float32).contiguous()
+        self.projection = Projection(linear.out_features, arranged, bias=linear.bias)
+
+    def forward(self, x: Float[Tensor, "*batch in"]) -> Float[Tensor, "*batch out"]:
+        return self.ops.linear(x.reshape(-1, x.shape[-1]).contiguous(), self.projection).view(*x.shape[:-1], -1)
+
+
+def with_narrow_weights(model: Any) -> Any:
+    """Return a copy of an fp32 `model` with every linear layer narrowed. Its other weights are shared."""
+    in_place_of: dict[int, Any] = {id(weight): weight for weight in model.parameters()}
+    in_place_of |= {id(layer): NarrowLinear(layer) for layer in model.modules() if isinstance(layer, nn.Linear)}
+    return copy.deepcopy(model, in_place_of)

@@ -1,0 +1,42 @@
+"""From a notebook to one file of HTML, with its formulas typeset and no script."""
+
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from bs4 import BeautifulSoup
+from latex2mathml.converter import convert
+from nbconvert import HTMLExporter
+from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
+from nbformat import NotebookNode
+
+
+class _MathML(IPythonRenderer):
+    def block_math(self, body: str) -> str:
+        return convert(body, display="block")
+
+    def inline_math(self, body: str) -> str:
+        return convert(body)
+
+
+class _Exporter(HTMLExporter):
+    def markdown2html(self, source: str) -> str:  # type: ignore[override]
+        return MarkdownWithMath(renderer=_MathML(escape=False, exclude_anchor_links=True)).render(source)
+
+
+def page(notebook: NotebookNode, lessons: Collection[str], is_index: bool = False) -> str:
+    """Links to `lessons` lead to their pages. A link to any other lesson becomes plain text."""
+    notebook.metadata.title = notebook.cells[0].source.partition("\n")[0].lstrip("# ")
+    exporter: Any = _Exporter(
+        template_file="page.html.j2",
+        extra_template_paths=[str(Path(__file__).parent)],
+        exclude_input_prompt=True,
+        exclude_output_prompt=True,
+    )
+    soup = BeautifulSoup(exporter.from_notebook_node(notebook, {"is_index": is_index})[0], "html.parser")
+    for link in soup.select('a[href$=".ipynb"]'):
+        if (lesson := PurePosixPath(str(link["href"])).stem) in lessons:
+            link["href"] = f"{lesson}.html"
+        else:
+            link.unwrap()
+    return str(soup)
