@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from helpers.course.checking import Case, Exercise, mistake
+from helpers.course.checking import Case, Exercise, mistake, require
 from helpers.course.checks import props
 from helpers.decoding.sampling import keep_top_k, keep_top_p
 from helpers.text.stops import cut_at_stop, safe_to_show
@@ -136,13 +136,38 @@ def _prompt_changed(model: Any, prompt: list[int], max_new_tokens: int) -> list[
     return reply
 
 
+@mistake("earlier tokens of the reply lost")
+def _reply_lost(model: Any, prompt: list[int], max_new_tokens: int) -> list[int]:
+    """You fed the prompt and the newest token, without the tokens between them. The model would never see what it
+    has said so far, and would go round in circles."""
+    reply: list[int] = []
+    for _ in range(max_new_tokens):
+        reply += greedy_generate(model, prompt + reply[-1:], 1)
+    return reply
+
+
+@mistake("sliced from the end")
+def _minus_zero(model: Any, prompt: list[int], max_new_tokens: int) -> list[int]:
+    """`ids[-0:]` is the whole list, so a caller who asks for no tokens gets the prompt back. Slice from
+    `len(prompt)`."""
+    return greedy_generate(model, prompt, max_new_tokens) or prompt
+
+
 GREEDY_GENERATE = Exercise(
     reference=greedy_generate,
     examples=[(LLAMA, [3, 7], 1), (LLAMA, [3, 7], 3), (props.model("gpt2"), [4, 1, 9], 5), (LLAMA, [5], 0)],
     draw=lambda rng: (props.any_model(rng), props.token_ids(rng), rng.randint(0, 6)),
     run=_observe_loop,
     shown=lambda model, prompt, limit: {"model": model, "prompt": prompt, "max_new_tokens": limit},
-    mistakes=[_prompt_included, _nothing_fed_back, _context_lost, _total_length, _prompt_changed],
+    mistakes=[
+        _prompt_included,
+        _nothing_fed_back,
+        _context_lost,
+        _total_length,
+        _prompt_changed,
+        _reply_lost,
+        _minus_zero,
+    ],
     uses=["next_token_logits"],
     forbids=NO_GENERATE,
 )
@@ -201,6 +226,21 @@ def _overflow(logits: Tensor, temperature: float) -> Tensor:
     return weights / weights.sum(-1, keepdim=True) if temperature else to_probabilities(logits, 0)
 
 
+@mistake("one best token for the whole batch")
+def _best_of_all(logits: Tensor, temperature: float) -> Tensor:
+    """At temperature 0 you took the maximum over all the rows. Every other prompt of the batch is left with no token
+    to draw. Give the maximum `dim=-1`."""
+    return to_probabilities(logits, temperature) if temperature else (logits == logits.max()).float()
+
+
+@mistake("rows share their best tokens")
+def _best_shared(logits: Tensor, temperature: float) -> Tensor:
+    """Indexing with `[..., best]` marks every row's best token in all the rows, so a prompt could be given its
+    neighbour's word. Compare each row with its own maximum."""
+    marked = torch.zeros_like(logits).index_fill(-1, logits.argmax(-1), 1.0)
+    return to_probabilities(logits, temperature) if temperature else marked
+
+
 _THREE = torch.tensor([1.0, 3.0, 2.0])
 _TWO_ROWS = torch.tensor([[1.0, 3.0, 2.0], [0.5, -1.0, 0.0]])
 
@@ -208,7 +248,7 @@ TO_PROBABILITIES = Exercise(
     reference=to_probabilities,
     examples=[(_THREE, 1.0), (_THREE, 0.5), (_THREE, 0.0), (_TWO_ROWS, 2.0), (_TWO_ROWS, 0.0), (_THREE + 27, 0.25)],
     draw=lambda rng: (_draw_logits(rng, ruled_out=rng.random() < 0.3), rng.choice([0.0, 0.3, 0.7, 1.0, 1.5, 4.0])),
-    mistakes=[_multiplied, _after_softmax, _by_zero, _wrong_axis, _overflow],
+    mistakes=[_multiplied, _after_softmax, _by_zero, _wrong_axis, _overflow, _best_of_all, _best_shared],
     forbids=["TemperatureLogitsWarper.__call__"],
 )
 
@@ -243,11 +283,25 @@ def _k_too_large(logits: Tensor, k: int) -> Tensor:
     return logits.masked_fill(logits < logits.topk(k).values[..., -1:], -math.inf)
 
 
+@mistake("k limited by the number of rows")
+def _k_by_rows(logits: Tensor, k: int) -> Tensor:
+    """`len(logits)` counts the rows of a batch, and the vocabulary is `logits.shape[-1]`. A batch of one prompt would
+    keep one token, whatever k is."""
+    return keep_top_k(logits, min(k, len(logits)))
+
+
+@mistake("one threshold for the whole batch")
+def _shared_threshold(logits: Tensor, k: int) -> Tensor:
+    """You compared every row with the lowest of the rows' k-th best scores. How many tokens a prompt keeps would
+    depend on its neighbours. Each row needs a threshold of its own."""
+    return logits.masked_fill(logits < logits.topk(min(k, logits.shape[-1])).values.min(), -math.inf)
+
+
 KEEP_TOP_K = Exercise(
     reference=keep_top_k,
-    examples=[(_THREE, 2), (_THREE, 1), (-_THREE, 2), (_TWO_ROWS, 2), (_THREE, 5)],
+    examples=[(_THREE, 2), (_THREE, 1), (-_THREE, 2), (_TWO_ROWS, 2), (_THREE, 5), (_TWO_ROWS, 3)],
     draw=lambda rng: (_draw_logits(rng, ruled_out=rng.random() < 0.3), rng.randint(1, 6)),
-    mistakes=[_zeroed, _one_short, _winners_only, _k_too_large],
+    mistakes=[_zeroed, _one_short, _winners_only, _k_too_large, _k_by_rows, _shared_threshold],
     forbids=["TopKLogitsWarper.__call__"],
 )
 
@@ -292,6 +346,23 @@ def _mask_misplaced(logits: Tensor, p: float) -> Tensor:
     return logits.masked_fill(keep_top_p(logits, p).sort(descending=True).values.isinf(), -math.inf)
 
 
+@mistake("sorted twice")
+def _gathered(logits: Tensor, p: float) -> Tensor:
+    """`gather`, or indexing with `order`, applies the sort again, and `scatter` undoes it. The right number of tokens
+    survive, but the model's favourite may not be among them."""
+    ranked, order = keep_top_p(logits, p).isinf().sort().values, logits.argsort(descending=True)
+    return logits.masked_fill(ranked.gather(-1, order), -math.inf)
+
+
+@mistake("least likely first")
+def _ascending(logits: Tensor, p: float) -> Tensor:
+    """`sort` starts from the smallest unless you pass `descending=True`. You would keep the long tail of nonsense,
+    and rule out only the best tokens."""
+    probs, order = logits.softmax(-1).sort()
+    surplus = probs.cumsum(-1) - probs >= p
+    return logits.masked_fill(surplus.scatter(-1, order, surplus), -math.inf)
+
+
 _LIKELY = torch.tensor([0.1, 0.6, 0.3]).log()
 
 KEEP_TOP_P = Exercise(
@@ -299,7 +370,7 @@ KEEP_TOP_P = Exercise(
     examples=[(_LIKELY, 0.8), (_LIKELY, 0.5), (_LIKELY, 1.0), (_TWO_ROWS, 0.7)],
     draw=_draw_top_p,
     shown=lambda logits, p: {"logits": logits, "(as probabilities)": logits.softmax(-1), "p": p},
-    mistakes=[_crossing_dropped, _left_sorted, _unsorted, _mask_misplaced],
+    mistakes=[_crossing_dropped, _left_sorted, _unsorted, _mask_misplaced, _gathered, _ascending],
     forbids=["TopPLogitsWarper.__call__"],
 )
 
@@ -319,9 +390,18 @@ def generate_until(
     return reply, "length"
 
 
-def _observe_stopping(answer: Callable[..., Any], model: Any, *rest: Any) -> dict[str, Any]:
+def _observe_stopping(
+    answer: Callable[..., Any], model: Any, prompt: list[int], limit: int, stop_ids: set[int], choose: Choose
+) -> dict[str, Any]:
+    chosen: list[int] = []
+
+    def choose_once(logits: Tensor) -> int:
+        require(len(chosen) < len(fed), "It called `choose` more than once for one forward pass.")
+        chosen.append(choose(logits))
+        return chosen[-1]
+
     with props.recording(model, most=25) as fed:
-        return {"result": answer(model, *rest), "forward passes": len(fed)}
+        return {"result": answer(model, prompt, limit, stop_ids, choose_once), "forward passes": len(fed)}
 
 
 def _show_stopping(model: Any, prompt: list[int], limit: int, stop_ids: set[int], choose: Choose) -> dict[str, Any]:
@@ -379,6 +459,19 @@ def _always_greedy(model: Any, prompt: list[int], limit: int, stop_ids: set[int]
     return generate_until(model, prompt, limit, stop_ids, best)
 
 
+@mistake("token chosen twice")
+def _chosen_twice(model: Any, prompt: list[int], limit: int, stop_ids: set[int], choose: Choose) -> Any:
+    """When `choose` samples, each call draws afresh. You would test one token and append another, so end tokens
+    would slip into the reply. Call it once, and keep the result."""
+    return generate_until(model, prompt, limit, stop_ids, lambda z: t if (t := choose(z)) in stop_ids else choose(z))
+
+
+@mistake("prompt counted against the limit")
+def _prompt_counted(model: Any, prompt: list[int], limit: int, stop_ids: set[int], choose: Choose) -> Any:
+    """You limited the total length, and the limit is on new tokens. A long prompt would get no reply at all."""
+    return generate_until(model, prompt, limit - len(prompt), stop_ids, choose)
+
+
 GENERATE_UNTIL = Exercise(
     reference=generate_until,
     examples=[
@@ -392,7 +485,7 @@ GENERATE_UNTIL = Exercise(
     draw=_draw_stopping,
     run=_observe_stopping,
     shown=_show_stopping,
-    mistakes=[_end_kept, _one_stop_id, _never_stops, _cut_afterwards, _always_greedy],
+    mistakes=[_end_kept, _one_stop_id, _never_stops, _cut_afterwards, _always_greedy, _chosen_twice, _prompt_counted],
     uses=["next_token_logits"],
     forbids=NO_GENERATE,
 )
@@ -434,6 +527,16 @@ def _index_zero(text: str, stops: list[str]) -> tuple[str, bool]:
     return cut_at_stop(text, [stop for stop in stops if text.find(stop) > 0])
 
 
+@mistake("cut once for each stop string")
+def _cut_in_turn(text: str, stops: list[str]) -> tuple[str, bool]:
+    """You search the text that is left after each cut. One cut can go through the middle of a stop string that starts
+    earlier, whose first half then leaks out. Search the whole text for each."""
+    before = text
+    for stop in stops:
+        before = before.partition(stop)[0]
+    return before, before != text
+
+
 CUT_AT_STOP = Exercise(
     reference=cut_at_stop,
     examples=[
@@ -443,11 +546,12 @@ CUT_AT_STOP = Exercise(
         ("a;b.c", [".", ";"]),
         ("a.b.", ["."]),
         ("\nUser:", ["\nUser:"]),
+        ("Hi\nUser:", ["User:", "\nUser:"]),
         ("Yes", []),
     ],
     draw=_draw_stops,
     draws=40,
-    mistakes=[_stop_kept, _list_order, _only_at_end, _index_zero],
+    mistakes=[_stop_kept, _list_order, _only_at_end, _index_zero, _cut_in_turn],
 )
 
 
@@ -487,6 +591,20 @@ def _first_fit(text: str, stops: list[str]) -> str:
     return next((shown for stop in stops if (shown := safe_to_show(text, [stop])) != text), text)
 
 
+@mistake("the middle of a stop string held")
+def _anywhere_in_stop(text: str, stops: list[str]) -> str:
+    """You hold back an ending that is anywhere in a stop string. Only its start can grow into it, so the reply would
+    stall for nothing. Use `startswith`, and not `in`."""
+    return safe_to_show(text, [stop[start:] for stop in stops for start in range(len(stop))])
+
+
+@mistake("the whole text never held")
+def _first_shown(text: str, stops: list[str]) -> str:
+    """Your loop ends one short: the whole text is an ending too. A reply that opens with a stop string would show its
+    first characters."""
+    return text[:1] + safe_to_show(text[1:], stops)
+
+
 SAFE_TO_SHOW = Exercise(
     reference=safe_to_show,
     examples=[
@@ -495,12 +613,13 @@ SAFE_TO_SHOW = Exercise(
         ("Hi\n\n", ["\n\nUser:"]),
         ("xab", ["bc", "abd"]),
         ("Us", ["User:"]),
+        ("Yes", ["User:"]),
         ("", ["."]),
         ("Yes", []),
     ],
     draw=_draw_unfinished,
     draws=40,
-    mistakes=[_nothing_held, _always_held, _shortest_held, _first_fit],
+    mistakes=[_nothing_held, _always_held, _shortest_held, _first_fit, _anywhere_in_stop, _first_shown],
 )
 
 EXERCISES = [
