@@ -78,13 +78,24 @@ def _no_last_resort(tokenizer: Any, vocab_size: int) -> Any:
     return usable[0] if usable else None
 
 
+@mistake("end token's id not tested")
+def _end_trusted(tokenizer: Any, vocab_size: int) -> int:
+    """You test the pad token against `vocab_size`, and take the end token on trust. That can be added to a tokenizer
+    afterwards too, and the first padded batch would crash."""
+    pad = tokenizer.pad_token_id
+    return pad if pad is not None and pad < vocab_size else tokenizer.eos_token_id or 0
+
+
 CHOOSE_PAD_ID = Exercise(
     reference=choose_pad_id,
-    examples=[(SpecialIds(pad, eos), 10) for pad, eos in [(3, 2), (None, 2), (0, 2), (10, 2), (None, None), (9, 2)]],
+    examples=[
+        (SpecialIds(pad, eos), 10)
+        for pad, eos in [(3, 2), (None, 2), (0, 2), (10, 2), (None, None), (9, 2), (None, 10)]
+    ],
     draw=_draw_special_ids,
     draws=40,
     run=_observe_choice,
-    mistakes=[_zero_is_false, _past_embedding, _tokenizer_changed, _no_last_resort],
+    mistakes=[_zero_is_false, _past_embedding, _tokenizer_changed, _no_last_resort, _end_trusted],
 )
 
 
@@ -140,12 +151,20 @@ def _floats(prompts: list[list[int]], pad_id: int) -> Any:
     return ids, mask.float()
 
 
+@mistake("mask padded on the right")
+def _mask_flipped(prompts: list[list[int]], pad_id: int) -> Any:
+    """The ids are padded on the left, and the mask on the right. The model would read the padding, and not the end
+    of the question."""
+    ids, mask = left_pad(prompts, pad_id)
+    return ids, mask.flip(-1)
+
+
 LEFT_PAD = Exercise(
     reference=left_pad,
     examples=[([[5], [6, 7]], 9), ([[5, 2], [6, 2, 7]], 2), ([[4, 5, 6], [7], [8, 9]], 1), ([[5, 6]], 0)],
     draw=_draw_padding,
     run=_observe_padding,
-    mistakes=[_on_the_right, _mask_from_ids, _inverted, _zeros, _floats],
+    mistakes=[_on_the_right, _mask_from_ids, _inverted, _zeros, _floats, _mask_flipped],
     forbids=["PreTrainedTokenizerBase.pad"],
 )
 
@@ -192,6 +211,13 @@ def _down_the_batch(mask: Tensor) -> Tensor:
     return position_ids(mask.T).T.clamp(max=mask.shape[-1] - 1)
 
 
+@mistake("padding taken to be on the left")
+def _left_only(mask: Tensor) -> Tensor:
+    """You shift each row by its amount of padding, wherever that is. In a row that is padded on the right, as in
+    training, several tokens would share position 0. Count the real tokens so far."""
+    return position_ids(mask.sort().values)
+
+
 POSITION_IDS = Exercise(
     reference=position_ids,
     examples=[
@@ -200,7 +226,7 @@ POSITION_IDS = Exercise(
     draw=_draw_mask,
     run=_observe_positions,
     note="(. = padding, which may have any position from 0 to seq - 1)",
-    mistakes=[_columns, _from_one, _negative, _down_the_batch],
+    mistakes=[_columns, _from_one, _negative, _down_the_batch, _left_only],
 )
 
 
@@ -246,6 +272,21 @@ def _row_by_row(model: Any, ids: Tensor, mask: Tensor) -> Tensor:
     return torch.cat([batch_logits(model, ids[None, row], mask[None, row]) for row in range(len(ids))])
 
 
+@mistake("positions made from the ids")
+def _positions_of_ids(model: Any, ids: Tensor, mask: Tensor) -> Tensor:
+    """You gave `position_ids` the ids, and it takes the mask. With real ids the positions would run into the
+    thousands, past the end of GPT-2's table."""
+    return model(ids, attention_mask=mask, position_ids=position_ids(ids)).logits[:, -1]
+
+
+@mistake("column found by length")
+def _column_by_length(model: Any, ids: Tensor, mask: Tensor) -> Tensor:
+    """You read each row at its length minus 1, which suits padding on the right. Here every prompt ends in the last
+    column, so a short one would be continued from its middle, or from its padding."""
+    logits = model(ids, attention_mask=mask, position_ids=position_ids(mask)).logits
+    return logits[torch.arange(len(ids)), mask.sum(-1) - 1]
+
+
 BATCH_LOGITS = Exercise(
     reference=batch_logits,
     examples=[
@@ -253,7 +294,7 @@ BATCH_LOGITS = Exercise(
     ],
     draw=lambda rng: (props.any_model(rng), *left_pad(*_draw_padding(rng))),
     run=_observe_one_pass,
-    mistakes=[_no_mask, _no_positions, _ids_only, _row_by_row],
+    mistakes=[_no_mask, _no_positions, _ids_only, _row_by_row, _positions_of_ids, _column_by_length],
     uses=["position_ids"],
     forbids=["GenerationMixin.generate"],
 )
@@ -362,6 +403,17 @@ def _end_replaced(model: Any, ids: Tensor, mask: Tensor, limit: int, stop_ids: s
     return torch.cat([ids, reply.masked_fill(_among(reply, stop_ids), pad_id)], dim=1)
 
 
+@mistake("mask guessed from the ids")
+def _mask_rebuilt(model: Any, ids: Tensor, mask: Tensor, limit: int, stop_ids: set[int], pad_id: int) -> Tensor:
+    """You rebuild the mask from the pad id at each step, and a real token can have that id. A chat model would lose
+    sight of where its messages end. Add a column of ones to the mask that you were given."""
+    finished = torch.zeros(len(ids), dtype=torch.bool)
+    while limit and not finished.all():
+        ids = _append(ids, batch_logits(model, ids, mask).argmax(-1).masked_fill(finished, pad_id))
+        mask, finished, limit = (ids != pad_id).long(), finished | _among(ids[:, -1], stop_ids), limit - 1
+    return ids
+
+
 GREEDY_BATCH = Exercise(
     reference=greedy_batch,
     examples=[
@@ -374,7 +426,7 @@ GREEDY_BATCH = Exercise(
     draw=_draw_finishing,
     run=_observe_batch,
     shown=_show_batch,
-    mistakes=[_any_stops_all, _go_on_talking, _forgotten, _runs_on, _end_replaced],
+    mistakes=[_any_stops_all, _go_on_talking, _forgotten, _runs_on, _end_replaced, _mask_rebuilt],
     uses=["position_ids", "batch_logits"],
     forbids=["GenerationMixin.generate"],
 )
@@ -422,15 +474,31 @@ def _argmax_of_nothing(output: Tensor, width: int, stop_ids: set[int]) -> list[l
     return [row[: _among(row, stop_ids).int().argmax()].tolist() for row in output[:, width:]]
 
 
+@mistake("first in the set, not first in the row")
+def _set_order(output: Tensor, width: int, stop_ids: set[int]) -> list[list[int]]:
+    """You cut at the first stop id of the set that occurs. If that one is also the padding, the end token that the
+    model really said stays in the reply."""
+    rows = output[:, width:].tolist()
+    return [row[: next((row.index(stop) for stop in stop_ids if stop in row), len(row))] for row in rows]
+
+
+@mistake("never cut")
+def _never_cut(output: Tensor, width: int, stop_ids: set[int]) -> list[list[int]]:
+    """No stop id is ever noticed. If your token is a tensor, `token in stop_ids` is always False, because a set
+    finds tensors by identity. Every reply would trail its end token and padding. Call `tolist` first."""
+    return cut_replies(output, width, set())
+
+
 CUT_REPLIES = Exercise(
     reference=cut_replies,
     examples=[
         (torch.tensor([[5, 6, 2, 0, 0]]), 1, {2}),
         (torch.tensor([[2, 5, 6, 2], [4, 5, 6, 7]]), 2, {2}),
         (torch.tensor([[5, 3, 0, 0], [5, 6, 2, 3], [5, 0, 6, 7]]), 1, {2, 3}),
+        (torch.tensor([[5, 6, 3, 2]]), 1, {2, 3}),
     ],
     draw=_draw_output,
-    mistakes=[_stop_in_prompt, _filtered, _end_kept, _argmax_of_nothing],
+    mistakes=[_stop_in_prompt, _filtered, _end_kept, _argmax_of_nothing, _set_order, _never_cut],
 )
 
 
