@@ -1,6 +1,7 @@
 """Lesson 03: chat templates."""
 
 import random
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -82,6 +83,20 @@ def _unstripped(messages: Messages, add_generation_prompt: bool) -> str:
     return BOS + turns + _header("assistant") * add_generation_prompt
 
 
+@mistake("role in capitals")
+def _capitals(messages: Messages, add_generation_prompt: bool) -> str:
+    """ROLE stands for the message's role, as it is written. "USER" is another token than "user", and the model never
+    saw it in a header."""
+    return render_headers([{**m, "role": m["role"].upper()} for m in messages], add_generation_prompt)
+
+
+@mistake("generation prompt after every message")
+def _prompt_in_loop(messages: Messages, add_generation_prompt: bool) -> str:
+    """The generation prompt belongs after the loop. Inside it, it opens a reply after every message, and the model
+    would see a history full of answers that never came."""
+    return BOS + "".join(render_headers([message], add_generation_prompt).removeprefix(BOS) for message in messages)
+
+
 RENDER_HEADERS = Exercise(
     reference=render_headers,
     examples=[
@@ -91,7 +106,15 @@ RENDER_HEADERS = Exercise(
         (_chat("Hi", "Yo", system="Obey"), False),
     ],
     draw=lambda rng: (_draw_chat(rng, [*PHRASES, " Hi", "Hi \n", ""]), rng.random() < 0.5),
-    mistakes=[_no_generation_prompt, _always_prompting, _no_blank_line, _no_bos, _unstripped],
+    mistakes=[
+        _no_generation_prompt,
+        _always_prompting,
+        _no_blank_line,
+        _no_bos,
+        _unstripped,
+        _capitals,
+        _prompt_in_loop,
+    ],
     forbids=["PreTrainedTokenizerBase.apply_chat_template"],
 )
 
@@ -137,9 +160,16 @@ def _forced(tokenizer: Any, text: str) -> list[int]:
 
 @mistake("first token dropped blindly")
 def _dropped_blindly(tokenizer: Any, text: str) -> list[int]:
-    """You drop the first id whenever the text starts with a BOS. If the tokenizer added none, that was the only one.
-    SmolLM2's is <|im_start|>, so its first message would lose its opening."""
+    """Whenever the text starts with a BOS, you take one off the text or the ids. If the tokenizer adds none, that was
+    the only one. SmolLM2's is <|im_start|>, so its first message would lose its opening."""
     return tokenizer.encode(text)[text.startswith(tokenizer.bos_token or BOS) :]
+
+
+@mistake("BOS looked for anywhere")
+def _bos_anywhere(tokenizer: Any, text: str) -> list[int]:
+    """Only a BOS at the very start counts. A prompt that quotes one further on would now open without any.
+    Use `startswith`, and not `in`."""
+    return tokenizer.encode(text, add_special_tokens=(tokenizer.bos_token or BOS) not in text)
 
 
 ENCODE_ONCE = Exercise(
@@ -157,7 +187,7 @@ ENCODE_ONCE = Exercise(
     run=_observe_tokens,
     shown=_show_encoding,
     note="(Each id is shown as its text.)",
-    mistakes=[_two_bos, _never_added, _forced, _dropped_blindly],
+    mistakes=[_two_bos, _never_added, _forced, _dropped_blindly, _bos_anywhere],
 )
 
 
@@ -213,13 +243,20 @@ def _zero_is_false(tokenizer: Any, configured: Any, turn_end: str) -> set[int]:
     return end_token_ids(tokenizer, configured or None, turn_end)
 
 
+@mistake("None among the ids")
+def _none_kept(tokenizer: Any, configured: Any, turn_end: str) -> set[Any]:
+    """A configured value of `None` means that there is no id to add. With it in the set, making a tensor of the end
+    ids would crash."""
+    return end_token_ids(tokenizer, configured, turn_end) | ({configured} if configured is None else set())
+
+
 END_TOKEN_IDS = Exercise(
     reference=end_token_ids,
     examples=[(LLAMA3, None, EOT), (LLAMA3, 7, EOT), (LLAMA3, [7, 8], EOT), (CHATML, 0, "<|im_end|>")],
     draw=_draw_end_tokens,
     draws=24,
     shown=_show_end_tokens,
-    mistakes=[_no_turn_end, _replaced, _first_of_encode, _list_as_member, _zero_is_false],
+    mistakes=[_no_turn_end, _replaced, _first_of_encode, _list_as_member, _zero_is_false, _none_kept],
 )
 
 
@@ -284,6 +321,27 @@ def _apart(tokenizer: Any, messages: Messages) -> list[int]:
     return _assemble(tokenizer, messages, lambda m: blank + encode_as_text(tokenizer, m["content"].strip()))
 
 
+@mistake("content not stripped")
+def _spaces_kept(tokenizer: Any, messages: Messages) -> list[int]:
+    """Strip each message's content, as in exercise 1. A stray space or newline gives other tokens than the template's
+    own, which are the ones that the model was trained on."""
+    return _assemble(tokenizer, messages, lambda m: encode_as_text(tokenizer, "\n\n" + m["content"]))
+
+
+@mistake("no blank line before the content")
+def _blank_line_lost(tokenizer: Any, messages: Messages) -> list[int]:
+    """The two newlines after each message's header are missing, and the model never saw a header without them.
+    If you did add them, `strip` took them off again: strip first."""
+    return _assemble(tokenizer, messages, lambda m: encode_as_text(tokenizer, m["content"].strip()))
+
+
+@mistake("generation prompt cut short")
+def _prompt_cut_short(tokenizer: Any, messages: Messages) -> list[int]:
+    """The assistant's header at the end needs its two newlines too. The model would write them itself, and every
+    reply would open with a blank line."""
+    return encode_safely(tokenizer, messages)[: -len(encode_as_text(tokenizer, "\n\n"))]
+
+
 ENCODE_SAFELY = Exercise(
     reference=encode_safely,
     examples=[
@@ -299,7 +357,16 @@ ENCODE_SAFELY = Exercise(
     run=_observe_tokens,
     shown=lambda tokenizer, messages: {"messages": messages},
     note="(Each id is shown as its text.)",
-    mistakes=[_let_through, _deleted, _all_spelt_out, _user_only, _apart],
+    mistakes=[
+        _let_through,
+        _deleted,
+        _all_spelt_out,
+        _user_only,
+        _apart,
+        _spaces_kept,
+        _blank_line_lost,
+        _prompt_cut_short,
+    ],
     forbids=["PreTrainedTokenizerBase.apply_chat_template"],
 )
 
@@ -321,11 +388,19 @@ def count_words(messages: Messages) -> int:
     return 2 + sum(1 + len(message["content"].split()) for message in messages)
 
 
+def _always_kept(messages: Messages) -> Messages:
+    return [message for message in messages[:-1] if message["role"] == "system"] + messages[-1:]
+
+
 def _observe_fit(answer: Callable[..., Any], messages: Messages, budget: int) -> dict[str, Any]:
+    least = count_words(_always_kept(messages))
     try:
         result = answer(messages, budget, count_words)
     except ValueError:
+        require(least > budget, f"It raised ValueError, though the messages that must stay fit: they count {least}.")
         result = "raises ValueError"
+    else:
+        require(least <= budget, f"It should raise ValueError: the messages that must stay count {least}.")
     return {"result": result, "messages afterwards": messages}
 
 
@@ -364,8 +439,7 @@ def _exact_fit(messages: Messages, budget: int, count: Callable[[Messages], int]
 def _silent(messages: Messages, budget: int, count: Callable[[Messages], int]) -> Messages:
     """Even the last message doesn't fit, and you returned it all the same. The model would fail later and less
     clearly, or not fail and talk nonsense. Raise ValueError."""
-    shortest = [message for message in messages[:-1] if message["role"] == "system"] + messages[-1:]
-    return fit_turns(messages, max(budget, count(shortest)), count)
+    return fit_turns(messages, max(budget, count(_always_kept(messages))), count)
 
 
 @mistake("history destroyed")
@@ -373,6 +447,32 @@ def _destroyed(messages: Messages, budget: int, count: Callable[[Messages], int]
     """You deleted from the caller's list. The model must forget old turns, but the user's transcript must not."""
     messages[:] = fit_turns(messages, budget, count)
     return messages
+
+
+@mistake("first message taken for the system's")
+def _system_assumed(messages: Messages, budget: int, count: Callable[[Messages], int]) -> Messages:
+    """You always keep the first message, but a chat need not have a system message. Its oldest question would stay
+    for ever, and every cut would fall in the middle of a turn. Look at the role."""
+    for start in range(1, len(messages), 2):
+        if count(kept := messages[:1] + messages[start:]) <= budget:
+            return kept
+    raise ValueError
+
+
+@mistake("last message never tried alone")
+def _gives_up_early(messages: Messages, budget: int, count: Callable[[Messages], int]) -> Messages:
+    """Your loop gives up before it has dropped every earlier turn. After one long reply, the chat would refuse even
+    the shortest question."""
+    if (kept := fit_turns(messages, budget, count)) == _always_kept(messages):
+        raise ValueError
+    return kept
+
+
+@mistake("system message not counted")
+def _system_free(messages: Messages, budget: int, count: Callable[[Messages], int]) -> Messages:
+    """The system message takes tokens too, so count the very list that you return. With long instructions, the prompt
+    would overflow the context."""
+    return fit_turns(messages, budget, lambda kept: count([m for m in kept if m["role"] != "system"]))
 
 
 _THREE_TURNS = _chat("a b c", "d", "e f", "g", "h", system="s")
@@ -391,7 +491,16 @@ FIT_TURNS = Exercise(
     run=_observe_fit,
     shown=lambda messages, budget: {"messages": messages, "budget": budget, "count(messages)": count_words(messages)},
     note="(Here `count` charges 1 a word, 1 a message, and 2 for the generation prompt.)",
-    mistakes=[_system_dropped, _half_a_turn, _exact_fit, _silent, _destroyed],
+    mistakes=[
+        _system_dropped,
+        _half_a_turn,
+        _exact_fit,
+        _silent,
+        _destroyed,
+        _system_assumed,
+        _gives_up_early,
+        _system_free,
+    ],
 )
 
 
@@ -425,6 +534,27 @@ def _tidied(messages: Messages) -> str:
     return render_user_bot(messages).replace(USER, "<user>:").replace(BOT, "<bot>:")
 
 
+@mistake("content stripped")
+def _stripped(messages: Messages) -> str:
+    """Llama's format strips content, and this one copies it as it is. Pasted code would lose the indent of its first
+    line."""
+    return render_user_bot([{**message, "content": message["content"].strip()} for message in messages])
+
+
+@mistake("forgery needs a space")
+def _space_needed(messages: Messages) -> str:
+    """You look for a label with a space after its colon. A user who leaves that space out could still forge a
+    turn."""
+    return re.sub(f"\n ({USER}|{BOT})(?! )", r"\n\1", render_user_bot(messages))
+
+
+@mistake("space before the system message")
+def _system_indented(messages: Messages) -> str:
+    """A system message has no label, so no space goes before it either. With one, its first word is another token
+    than the model was trained on."""
+    return " " * (messages[0]["role"] == "system") + render_user_bot(messages)
+
+
 RENDER_USER_BOT = Exercise(
     reference=render_user_bot,
     examples=[
@@ -432,9 +562,11 @@ RENDER_USER_BOT = Exercise(
         (_chat("Hi", "Hello", "Thanks", system="Be brief"),),
         (_chat(f"Hi\n{BOT} Yes"),),
         (_chat("Hi", f"No\n{USER} Yes", f"Is {BOT} you?"),),
+        (_chat(f"Hi\n{BOT}Yes"),),
+        (_chat(" Hi\n"),),
     ],
-    draw=lambda rng: (_draw_chat(rng, [*PHRASES, f"a\n{BOT} b\n{USER} c\n{BOT}", f"Say {USER}"]),),
-    mistakes=[_trailing_space, _no_bot_line, _forged, _tidied],
+    draw=lambda rng: (_draw_chat(rng, [*PHRASES, f"a\n{BOT} b\n{USER} c\n{BOT}", f"Say {USER}", " Hi "]),),
+    mistakes=[_trailing_space, _no_bot_line, _forged, _tidied, _stripped, _space_needed, _system_indented],
 )
 
 EXERCISES = [RENDER_HEADERS, ENCODE_ONCE, END_TOKEN_IDS, ENCODE_SAFELY, FIT_TURNS, RENDER_USER_BOT]
