@@ -69,6 +69,13 @@ def _overwritten(x: Tensor, positions: Tensor, frequencies: Tensor) -> Tensor:
     return torch.cat([first, first * angles.sin() + second * angles.cos()], dim=-1)
 
 
+@mistake("halves interleaved")
+def _stacked(x: Tensor, positions: Tensor, frequencies: Tensor) -> Tensor:
+    """The numbers are right, but you put each pair side by side. They would not line up with keys that transformers
+    has rotated. Each goes back to the half that it came from: use `cat`, and not `stack`."""
+    return torch.stack(rotate(x, positions, frequencies).chunk(2, dim=-1), dim=-1).flatten(-2)
+
+
 _QUARTER_TURN = torch.tensor([math.pi / 2])
 
 ROTATE = Exercise(
@@ -80,7 +87,7 @@ ROTATE = Exercise(
         (noise(random.Random(0), 2, 3, 2, 6), torch.tensor([5, 6]), _frequencies(6)),
     ],
     draw=_draw_rotation,
-    mistakes=[_from_zero, _interleaved, _backwards, _overwritten],
+    mistakes=[_from_zero, _interleaved, _backwards, _overwritten, _stacked],
     forbids=["apply_rotary_pos_emb"],
 )
 
@@ -123,11 +130,25 @@ def _float_mask(cached: int, new: int) -> Tensor:
     return causal_mask(cached, new).float()
 
 
+@mistake("one token ahead is visible")
+def _one_ahead(cached: int, new: int) -> Tensor:
+    """You went one column too far. Each token of a prompt would see the very token that it is to predict, and the
+    cache would fill with wrong keys."""
+    return torch.ones(new, cached + new, dtype=torch.bool).tril(cached + 1)
+
+
+@mistake("diagonal shifted by the new tokens")
+def _shifted_by_new(cached: int, new: int) -> Tensor:
+    """Row 0 is the token at position `cached`, so that is the shift, and not `new`. A prompt would see its own future,
+    and each token of the reply only the prompt's first two."""
+    return torch.ones(new, cached + new, dtype=torch.bool).tril(new)
+
+
 CAUSAL_MASK = Exercise(
     reference=causal_mask,
     examples=[(0, 3), (3, 1), (2, 2), (0, 1)],
     draw=lambda rng: (rng.randint(0, 9), rng.randint(1, 6)),
-    mistakes=[_top_left, _no_diagonal, _sees_ahead, _inverted, _float_mask],
+    mistakes=[_top_left, _no_diagonal, _sees_ahead, _inverted, _float_mask, _one_ahead, _shifted_by_new],
     note="A row is a new token, and a column is a key. 1 is True: may see.",
 )
 
@@ -211,6 +232,20 @@ def _masked_late(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) ->
     return _attend_with(lambda scores: scores.softmax(-1) * mask, queries, keys, values)
 
 
+@mistake("mask inverted")
+def _allowed_hidden(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """You hid the scores where the mask is True, and True means "may see". The newest token is left with nothing,
+    which gives NaN. Fill where `~mask`."""
+    return _attend_with(lambda scores: scores.masked_fill(mask, -math.inf).softmax(-1), queries, keys, values)
+
+
+@mistake("square root forgotten")
+def _overscaled(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """You divided by head_dim, and not by its square root. Llama-3.1-8B's scores would be 11 times too small, and each
+    head would attend to every token about equally."""
+    return attend(queries / math.sqrt(queries.shape[-1]), keys, values, mask)
+
+
 _TWO_KEYS, _TWO_VALUES = _one_head([0, 0], [1, 1]), _one_head([10, 0], [0, 10])
 
 ATTEND = Exercise(
@@ -224,7 +259,7 @@ ATTEND = Exercise(
     draw=_draw_heads,
     run=_observe_heads,
     shown=_show_heads,
-    mistakes=[_unscaled, _tiled, _ungrouped, _unmasked, _zero_scores, _masked_late],
+    mistakes=[_unscaled, _tiled, _ungrouped, _unmasked, _zero_scores, _masked_late, _allowed_hidden, _overscaled],
     forbids=["scaled_dot_product_attention", "eager_attention_forward", "sdpa_attention_forward"],
 )
 
@@ -312,6 +347,14 @@ def _not_read(queries: Tensor, keys: Tensor, values: Tensor, cache: LayerCache, 
     return result
 
 
+@mistake("positions one too high")
+def _one_too_high(queries: Tensor, keys: Tensor, values: Tensor, cache: LayerCache, frequencies: Tensor) -> Tensor:
+    """Positions count from 0, so after 5 cached tokens comes position 5. With a cache that other code had filled, the
+    model would sense a missing token at the join."""
+    queries, keys = (rotate(x, _new_positions(x, cache) + 1, frequencies) for x in (queries, keys))
+    return _extend_and_attend(queries, keys, values, cache)
+
+
 CACHED_ATTENTION = Exercise(
     reference=cached_attention,
     examples=[
@@ -322,7 +365,7 @@ CACHED_ATTENTION = Exercise(
     draw=lambda rng: _after_some(_draw_heads(rng)),
     run=_observe_cache,
     shown=_show_cache,
-    mistakes=[_restarted, _not_stored, _rotated_twice, _keys_only, _values_too, _not_read],
+    mistakes=[_restarted, _not_stored, _rotated_twice, _keys_only, _values_too, _not_read, _one_too_high],
     uses=["rotate", "causal_mask", "attend"],
 )
 
@@ -407,12 +450,51 @@ def _extra_call(decoder: ShortDecoder, prompt: list[int], max_new_tokens: int) -
     return generate_cached(decoder, prompt, max_new_tokens + 1)[:-1]
 
 
+@mistake("reply fed again")
+def _reply_fed_again(decoder: ShortDecoder, prompt: list[int], max_new_tokens: int) -> list[int]:
+    """You feed the whole reply at each step, and the cache has all but its newest token already. The model would read
+    its own words as a stutter, and carry that on."""
+    cache = decoder.new_cache()
+    reply: list[int] = []
+    for _ in range(max_new_tokens):
+        reply.append(_best_after(decoder, reply or prompt, cache))
+    return reply
+
+
+@mistake("prompt's last token fed twice")
+def _last_fed_twice(decoder: ShortDecoder, prompt: list[int], max_new_tokens: int) -> list[int]:
+    """Prefill has fed the prompt's last token, and you began decoding with it again. The model would read it doubled.
+    Prefill's own logits give the reply's first token."""
+    cache = decoder.new_cache()
+    _best_after(decoder, prompt, cache)
+    tokens = prompt[-1:]
+    for _ in range(max_new_tokens):
+        tokens.append(_best_after(decoder, tokens[-1:], cache))
+    return tokens[1:]
+
+
+@mistake("first token lost")
+def _first_lost(decoder: ShortDecoder, prompt: list[int], max_new_tokens: int) -> list[int]:
+    """The token that prefill chose was fed back, but never joined the reply. Every answer would lack its first
+    word."""
+    return generate_cached(decoder, prompt, max_new_tokens + 1)[1:]
+
+
 GENERATE_CACHED = Exercise(
     reference=generate_cached,
     examples=[(DECODER, [3, 7, 4], 3), (DECODER, [3, 7], 1), (DECODER, [5], 5)],
     draw=_draw_prompt,
     run=_observe_feeding,
-    mistakes=[_saves_nothing, _fed_again, _cache_lost, _no_prefill, _extra_call],
+    mistakes=[
+        _saves_nothing,
+        _fed_again,
+        _cache_lost,
+        _no_prefill,
+        _extra_call,
+        _reply_fed_again,
+        _last_fed_twice,
+        _first_lost,
+    ],
     forbids=["GenerationMixin.generate"],
 )
 
@@ -485,6 +567,20 @@ def _one_row(config: Config, tokens: int, batch: int, dtype: torch.dtype) -> int
     return cache_bytes(config, tokens, 1, dtype)
 
 
+@mistake("multi_query's value not read")
+def _present_is_true(config: Config, tokens: int, batch: int, dtype: torch.dtype) -> int:
+    """`multi_query` can be there and false. You would plan for one kv head where every head has its own, and run out
+    of memory."""
+    return cache_bytes({**config, "multi_query": "multi_query" in config}, tokens, batch, dtype)
+
+
+@mistake("one kv head by default")
+def _one_by_default(config: Config, tokens: int, batch: int, dtype: torch.dtype) -> int:
+    """A config that says nothing of sharing has a kv head for each head, and not one in all. Llama-2-7B's cache would
+    be 32 times your figure."""
+    return cache_bytes({"num_key_value_heads": 1, **config}, tokens, batch, dtype)
+
+
 CACHE_BYTES = Exercise(
     reference=cache_bytes,
     examples=[
@@ -495,7 +591,7 @@ CACHE_BYTES = Exercise(
         (_config(24, 2048, 32, multi_query=False), 10, 1, torch.int8),
     ],
     draw=_draw_config,
-    mistakes=[_half, _query_heads, _no_multi_query, _elements, _one_row],
+    mistakes=[_half, _query_heads, _no_multi_query, _elements, _one_row, _present_is_true, _one_by_default],
 )
 
 EXERCISES = [ROTATE, CAUSAL_MASK, ATTEND, CACHED_ATTENTION, GENERATE_CACHED, CACHE_BYTES]
