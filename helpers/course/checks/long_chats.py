@@ -76,6 +76,20 @@ def _one_short(cached: list[int], prompt: list[int]) -> int:
     return _common_prefix(cached, prompt) - 1
 
 
+@mistake("last cached token never reused")
+def _cache_one_short(cached: list[int], prompt: list[int]) -> int:
+    """It is the prompt's last token that must be computed again, and not the cache's. Every call would feed one token
+    more than it needs, which for a step of decode is two in place of one."""
+    return reusable_prefix(cached[:-1], prompt)
+
+
+@mistake("last index for the count")
+def _last_index(cached: list[int], prompt: list[int]) -> int:
+    """When nothing differs you are one short. A `for` loop that runs to its end leaves its variable at the last index,
+    and not at the count. Every call would compute a token that the cache has already."""
+    return reusable_prefix(cached[:-1], prompt[:-1] or prompt)
+
+
 REUSABLE_PREFIX = Exercise(
     reference=reusable_prefix,
     examples=[
@@ -86,10 +100,11 @@ REUSABLE_PREFIX = Exercise(
         ([1, 2, 3], [9, 2, 3]),
         ([], [1, 2]),
         ([1], [1]),
+        ([1], [1, 2]),
     ],
     draw=_draw_prompts,
     draws=40,
-    mistakes=[_whole_prompt, _by_length, _all_matches, _all_or_nothing, _one_short],
+    mistakes=[_whole_prompt, _by_length, _all_matches, _all_or_nothing, _one_short, _cache_one_short, _last_index],
 )
 
 
@@ -159,6 +174,29 @@ def _by_count(cache: Cache, length: int) -> None:
         layer.keys, layer.values = layer.keys[:, :, :-surplus], layer.values[:, :, :-surplus]
 
 
+@mistake("last axis cut")
+def _last_axis(cache: Cache, length: int) -> None:
+    """`[..., :length]` cuts the last axis, which is `head_dim`. Tokens lie along axis 2. A short chat would crash, and
+    a long one would not be cut at all."""
+    for layer in cache:
+        layer.keys, layer.values = layer.keys[..., :length], layer.values[..., :length]
+
+
+@mistake("prefix removed")
+def _prefix_removed(cache: Cache, length: int) -> None:
+    """You removed the first `length` tokens, and those are the ones to keep. The model would see nothing but the text
+    that was edited out."""
+    for layer in cache:
+        layer.keys, layer.values = layer.keys[:, :, length:], layer.values[:, :, length:]
+
+
+@mistake("keys stored as values")
+def _keys_twice(cache: Cache, length: int) -> None:
+    """`layer.values` now holds a slice of the keys. The shapes agree, so there would be no error, only nonsense."""
+    for layer in cache:
+        layer.keys = layer.values = layer.keys[:, :, :length]
+
+
 CROP_CACHE = Exercise(
     reference=crop_cache,
     examples=[
@@ -172,7 +210,7 @@ CROP_CACHE = Exercise(
     run=_observe_crop,
     shown=lambda layers, length: {**_named([LayerCache(*layer) for layer in layers]), "length": length},
     note="Each row of a grid is one token.",
-    mistakes=[_unchanged, _wrong_axis, _keys_only, _wrong_end, _by_count],
+    mistakes=[_unchanged, _wrong_axis, _keys_only, _wrong_end, _by_count, _last_axis, _prefix_removed, _keys_twice],
     lends=[LayerCache],
 )
 
@@ -286,6 +324,16 @@ def _cropped_sometimes(decoder: ShortDecoder, cache: Cache, cached_ids: list[int
     return logits
 
 
+@mistake("prefix recorded twice")
+def _recorded_twice(decoder: ShortDecoder, cache: Cache, cached_ids: list[int], ids: list[int]) -> Tensor:
+    """You added all of `ids` to a list that still held their prefix. It no longer describes the cache, so the next
+    call would throw this one's work away. Add only the ids that you fed."""
+    shared = reusable_prefix(cached_ids, ids)
+    logits = catch_up(decoder, cache, cached_ids, ids)
+    cached_ids[shared:] = ids
+    return logits
+
+
 CATCH_UP = Exercise(
     reference=catch_up,
     examples=[
@@ -299,7 +347,15 @@ CATCH_UP = Exercise(
     draw=_draw_catching_up,
     run=_observe_catching_up,
     shown=_show_catching_up,
-    mistakes=[_saves_nothing, _never_cropped, _record_lost, _recorded_early, _forgotten_late, _cropped_sometimes],
+    mistakes=[
+        _saves_nothing,
+        _never_cropped,
+        _record_lost,
+        _recorded_early,
+        _forgotten_late,
+        _cropped_sometimes,
+        _recorded_twice,
+    ],
     uses=["reusable_prefix", "crop_cache"],
 )
 
@@ -334,11 +390,18 @@ def chat_reply(
 
 
 def _continue(
-    decoder: ShortDecoder, tokenizer: Any, cache: Cache, cached_ids: list[int], ids: list[int], limit: int, stop: str
+    decoder: ShortDecoder,
+    tokenizer: Any,
+    cache: Cache,
+    cached_ids: list[int],
+    ids: list[int],
+    limit: int,
+    stop: str,
+    finds: Callable[[str, str], bool] = str.__contains__,
 ) -> str:
     """The greedy reply to `ids`, up to the token that completes `stop`."""
     reply: list[int] = []
-    while len(reply) < limit and stop not in tokenizer.decode(reply):
+    while len(reply) < limit and not finds(tokenizer.decode(reply), stop):
         token = int(catch_up(decoder, cache, cached_ids, ids + reply).argmax())
         if token == tokenizer.eos_token_id:
             break
@@ -440,6 +503,28 @@ def _end_ignored(
     return tokenizer.decode(reply).partition(stop)[0]
 
 
+@mistake("stop string sought only at the end")
+def _only_at_end(
+    decoder: ShortDecoder, tokenizer: Any, cache: Cache, cached_ids: list[int], prompt: str, limit: int, stop: str
+) -> str:
+    """A stop string can end in the middle of a token, and then the reply never ends with it. The bot would run on to
+    the limit. Use `in`, and not `endswith`."""
+    reply = _continue(decoder, tokenizer, cache, cached_ids, tokenizer.encode(prompt), limit, stop, str.endswith)
+    return reply.partition(stop)[0]
+
+
+@mistake("only the newest token passed")
+def _newest_only(
+    decoder: ShortDecoder, tokenizer: Any, cache: Cache, cached_ids: list[int], prompt: str, limit: int, stop: str
+) -> str:
+    """`catch_up` takes the whole sequence, and finds what is new by itself. It takes one token alone for a new chat,
+    and empties the cache, so the model would forget the question after one word."""
+    reply: list[int] = []
+    while len(reply) < limit and stop not in tokenizer.decode(reply) and tokenizer.eos_token_id not in reply:
+        reply.append(int(catch_up(decoder, cache, cached_ids, reply[-1:] or tokenizer.encode(prompt)).argmax()))
+    return tokenizer.decode(reply, skip_special_tokens=True).partition(stop)[0]
+
+
 CHAT_REPLY = Exercise(
     reference=chat_reply,
     examples=[
@@ -454,7 +539,16 @@ CHAT_REPLY = Exercise(
     draw=_draw_reply,
     run=_observe_reply,
     shown=_show_reply,
-    mistakes=[_own_cache, _tokenized_apart, _stop_kept, _stop_missed, _cut_afterwards, _end_ignored],
+    mistakes=[
+        _own_cache,
+        _tokenized_apart,
+        _stop_kept,
+        _stop_missed,
+        _cut_afterwards,
+        _end_ignored,
+        _only_at_end,
+        _newest_only,
+    ],
     uses=["reusable_prefix", "crop_cache", "catch_up"],
     forbids=["GenerationMixin.generate"],
 )
@@ -523,6 +617,13 @@ def _newest_dropped(lengths: list[int], budget: int) -> int:
     return start + (lengths[-1] > budget)
 
 
+@mistake("cut at every turn")
+def _always_cut(lengths: list[int], budget: int) -> int:
+    """You cut to half even when the new turn fits. The window's start would move on every turn, and half of the
+    context would go unused. Cut only on an overflow."""
+    return _replay(lengths, lambda _: True, lambda length: min(budget // 2, budget - length))
+
+
 FIRST_KEPT_TURN = Exercise(
     reference=first_kept_turn,
     examples=[
@@ -538,7 +639,7 @@ FIRST_KEPT_TURN = Exercise(
     ],
     draw=_draw_turns,
     draws=40,
-    mistakes=[_fewest, _no_replay, _half_only, _half_with_new, _cut_early, _newest_dropped],
+    mistakes=[_fewest, _no_replay, _half_only, _half_with_new, _cut_early, _newest_dropped, _always_cut],
 )
 
 EXERCISES = [REUSABLE_PREFIX, CROP_CACHE, CATCH_UP, CHAT_REPLY, FIRST_KEPT_TURN]
