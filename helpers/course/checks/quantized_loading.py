@@ -90,6 +90,14 @@ def _left_float(weight: Tensor) -> Pair:
     return codes.float(), absmax
 
 
+@mistake("rounded too soon")
+def _rounded_early(weight: Tensor) -> Pair:
+    """You rounded before multiplying by 127, which leaves three levels of the 255. Nearly every weight of a real layer
+    would become 0."""
+    absmax = weight.abs().amax(-1)
+    return 127 * _int8_codes(weight, absmax, top=1), absmax
+
+
 QUANTIZE_INT8 = Exercise(
     reference=quantize_int8,
     examples=[
@@ -100,7 +108,7 @@ QUANTIZE_INT8 = Exercise(
     draw=lambda rng: (_near_levels(rng, INT8_LEVELS, rng.randint(1, 4), rng.randint(2, 8)),),
     run=_observe_codes,
     shown=lambda weight: {"weight": weight},
-    mistakes=[_truncated, _no_abs, _wraps, _per_layer, _left_float],
+    mistakes=[_truncated, _no_abs, _wraps, _per_layer, _left_float, _rounded_early],
     forbids=["int8_vectorwise_quant", "quantize_per_channel"],
 )
 
@@ -160,6 +168,13 @@ def _log_of_zero(reference: Tensor, logits: Tensor) -> float:
     return _kl_terms(reference, logits).sum(-1).mean().item()
 
 
+@mistake("logits for log-probabilities")
+def _raw_logits(reference: Tensor, logits: Tensor) -> float:
+    """Logits are log-probabilities only after `log_softmax`. Adding a constant to them changes no probability, yet it
+    would count as damage here, or even as less than none."""
+    return (reference.softmax(-1) * (reference - logits)).sum(-1).mean().item()
+
+
 _SURE, _UNSURE = torch.tensor([0.9, 0.1]).log(), torch.tensor([0.5, 0.5]).log()
 
 MEAN_KL = Exercise(
@@ -172,7 +187,7 @@ MEAN_KL = Exercise(
         (torch.tensor([60.0, 59.0, -60.0]), torch.tensor([59.0, 60.0, -60.0])),
     ],
     draw=_draw_logit_pair,
-    mistakes=[_reversed, _over_vocabulary, _summed, _batchmean, _cross_entropy, _log_of_zero],
+    mistakes=[_reversed, _over_vocabulary, _summed, _batchmean, _cross_entropy, _log_of_zero, _raw_logits],
 )
 
 
@@ -240,6 +255,22 @@ def _left_long(weight: Tensor, block_size: int) -> Pair:
     return codes.long(), absmax
 
 
+@mistake("half gaps for midpoints")
+def _half_gaps(weight: Tensor, block_size: int) -> Pair:
+    """A midpoint is half the sum of two levels, and you took half their difference. Those are all positive, so every
+    negative weight of the model would get code 0, which is -1."""
+    scaled, absmax = _scaled(weight, block_size)
+    return torch.bucketize(scaled, NF4_LEVELS.diff() / 2).to(torch.uint8), absmax
+
+
+@mistake("distance without abs")
+def _signed_distance(weight: Tensor, block_size: int) -> Pair:
+    """Without `abs`, the smallest difference is the most negative one, which is always at the same end of the table.
+    Every weight of the model would get one code."""
+    scaled, absmax = _scaled(weight, block_size)
+    return (scaled[:, None] - NF4_LEVELS).argmin(-1).to(torch.uint8), absmax
+
+
 _ONE_ROW = torch.tensor([[0.5, -2.0, 0.1, 0.06]])
 
 QUANTIZE_NF4 = Exercise(
@@ -253,7 +284,7 @@ QUANTIZE_NF4 = Exercise(
     draw=_draw_weight,
     run=_observe_codes,
     shown=lambda weight, block_size: {"weight": weight, "block_size": block_size},
-    mistakes=[_rounded_up, _even_levels, _unscaled, _by_row, _signed_max, _left_long],
+    mistakes=[_rounded_up, _even_levels, _unscaled, _by_row, _signed_max, _left_long, _half_gaps, _signed_distance],
     forbids=["quantize_4bit"],
 )
 
@@ -292,12 +323,19 @@ def _precedence(codes: Tensor) -> Tensor:
     return codes[0::2] << 4 + codes[1::2]
 
 
+@mistake("joined with &")
+def _anded(codes: Tensor) -> Tensor:
+    """`&` keeps the bits that both sides have, and these two share none, so every byte of the layer would be 0.
+    Join them with `|`."""
+    return (codes[0::2] << 4) & codes[1::2]
+
+
 PACK_CODES = Exercise(
     reference=pack_codes,
     examples=[(_bytes(1, 2),), (_bytes(10, 0, 15, 13),), (_bytes(15, 15, 0, 0, 7, 8),)],
     draw=lambda rng: (_bytes(*rng.choices(range(16), k=2 * rng.randint(1, 8))),),
     run=_observe_bytes,
-    mistakes=[_low_first, _halves, _precedence],
+    mistakes=[_low_first, _halves, _precedence, _anded],
 )
 
 
@@ -343,6 +381,13 @@ def _byte_mask(packed: Tensor, absmax: Tensor, shape: tuple[int, int]) -> Tensor
     return (NF4_LEVELS[unpack_codes(packed)].reshape(len(absmax), -1) * absmax[:, None]).reshape(shape)
 
 
+@mistake("one bit for four")
+def _one_bit(packed: Tensor, absmax: Tensor, shape: tuple[int, int]) -> Tensor:
+    """`& 4` keeps a single bit, and the low four are `& 15`, or 0b1111. Every second weight of the model would come
+    back negative."""
+    return dequantize_nf4(packed & 0b1111_0100, absmax, shape)
+
+
 DEQUANTIZE_NF4 = Exercise(
     reference=dequantize_nf4,
     examples=[
@@ -356,7 +401,7 @@ DEQUANTIZE_NF4 = Exercise(
         "absmax": absmax,
         "shape": shape,
     },
-    mistakes=[_read_swapped, _concatenated, _levels_only, _tiled, _byte_mask],
+    mistakes=[_read_swapped, _concatenated, _levels_only, _tiled, _byte_mask, _one_bit],
     forbids=["dequantize_4bit"],
 )
 
@@ -405,11 +450,24 @@ def _rounded_down(weights: int, block_size: int, double_quant: bool) -> int:
     )
 
 
+@mistake("an empty group counted")
+def _group_too_many(weights: int, block_size: int, double_quant: bool) -> int:
+    """`blocks // 256 + 1` is one too many when the blocks fill their groups exactly, as they do in every layer of
+    Llama-3.1-8B. Round up with `math.ceil`."""
+    return _rounded_down.function(weights, block_size, double_quant) + 4 * double_quant
+
+
+@mistake("groups of weights")
+def _groups_of_weights(weights: int, block_size: int, double_quant: bool) -> int:
+    """A group is 256 blocks, and not 256 weights. Double quantization would seem to save a third less than it does."""
+    return _no_second_level.function(weights, block_size, double_quant) + 4 * math.ceil(weights / 256) * double_quant
+
+
 NF4_BYTES = Exercise(
     reference=nf4_bytes,
     examples=[(128, 64, False), (128, 64, True), (64 * 256, 64, True), (32 * 257, 32, True), (4096**2, 64, True)],
     draw=_draw_sizes,
-    mistakes=[_codes_only, _unpacked, _no_second_level, _rounded_down],
+    mistakes=[_codes_only, _unpacked, _no_second_level, _rounded_down, _group_too_many, _groups_of_weights],
     tolerance=0.0,
 )
 
@@ -459,6 +517,13 @@ def _never_on(quant: str, compute_dtype: torch.dtype) -> Any:
     return _without("load_in_4bit", quant, compute_dtype)
 
 
+@mistake("compute dtype fixed at bf16")
+def _always_bf16(quant: str, compute_dtype: torch.dtype) -> Any:
+    """You wrote the example's dtype, and ignored `compute_dtype`. Older GPUs and most CPUs have no bf16 arithmetic,
+    and would run slowly."""
+    return bnb_config(quant, torch.bfloat16)
+
+
 _DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 BNB_CONFIG = Exercise(
@@ -467,7 +532,7 @@ BNB_CONFIG = Exercise(
     draw=lambda rng: (rng.choice(["int8", "nf4"]), rng.choice(_DTYPES)),
     draws=8,
     run=_observe_config,
-    mistakes=[_fp4, _single, _fp32, _never_on],
+    mistakes=[_fp4, _single, _fp32, _never_on, _always_bf16],
 )
 
 EXERCISES = [QUANTIZE_INT8, MEAN_KL, QUANTIZE_NF4, PACK_CODES, DEQUANTIZE_NF4, NF4_BYTES, BNB_CONFIG]
