@@ -127,6 +127,13 @@ def _base_detached(x: Tensor, base: Any, A: Tensor, B: Tensor, alpha: float) -> 
     return lora_forward(x, lambda x: base(x).detach(), A, B, alpha)
 
 
+@mistake("rank read from the wrong axis")
+def _outputs_for_rank(x: Tensor, base: Any, A: Tensor, B: Tensor, alpha: float) -> Tensor:
+    """You divided alpha by the number of outputs. The rank is `A.shape[0]`, or `B.shape[1]`. In a real layer the
+    adapter would act hundreds of times too weakly."""
+    return lora_forward(x, base, A, B, alpha * len(A) / len(B))
+
+
 LORA_FORWARD = Exercise(
     reference=lora_forward,
     examples=[
@@ -137,7 +144,7 @@ LORA_FORWARD = Exercise(
     run=_observe_forward,
     shown=lambda x, *layer: {"x": x, **_show_layer(*layer)},
     note="The gradients are those of the sum of the result.",
-    mistakes=[_unscaled, _alpha_alone, _all_scaled, _full_matrix, _base_detached],
+    mistakes=[_unscaled, _alpha_alone, _all_scaled, _full_matrix, _base_detached, _outputs_for_rank],
 )
 
 
@@ -164,10 +171,12 @@ def _observe_start(answer: Callable[..., Any], in_features: int, out_features: i
     A, B = _two_tensors(answer(in_features, out_features, rank), "A, and then B")
     require_tensor(A, [rank, in_features], "A")
     require_tensor(B, [out_features, rank], "B")
+    frozen = any(isinstance(matrix, nn.Parameter) and not matrix.requires_grad for matrix in (A, B))
+    require(not frozen, "Both are to be trained, so neither may have `requires_grad=False`.")
     return {
         "A": _spread(A, 1 / math.sqrt(in_features)),
         "B": "not all zeros" if B.any() else "all zeros",
-        "trainable parameters": sum(isinstance(m, nn.Parameter) and m.requires_grad for m in (A, B)),
+        "both are parameters": isinstance(A, nn.Parameter) and isinstance(B, nn.Parameter),
     }
 
 
@@ -197,10 +206,18 @@ def _too_large(in_features: int, out_features: int, rank: int) -> Pair:
 
 @mistake("plain tensors")
 def _not_parameters(in_features: int, out_features: int, rank: int) -> Pair:
-    """Wrap each in `nn.Parameter`, as the last step. A module doesn't list a plain tensor among its parameters, so the
-    optimizer would have nothing to train."""
+    """Wrap each in `nn.Parameter`, as the last step: arithmetic on a parameter gives a plain tensor again. A module
+    doesn't list that among its parameters, so the optimizer would never train it."""
     A, B = new_adapter(in_features, out_features, rank)
     return A.data, B.data
+
+
+@mistake("A covers part of the range")
+def _too_narrow(in_features: int, out_features: int, rank: int) -> Pair:
+    """A should reach from -bound to bound, and `torch.rand` draws from 0 to 1. If A is too small, B learns slowly.
+    If it is all positive, its rows are alike, and the rank is partly wasted."""
+    A, B = new_adapter(in_features, out_features, rank)
+    return nn.Parameter(A.abs()), B
 
 
 NEW_ADAPTER = Exercise(
@@ -209,7 +226,7 @@ NEW_ADAPTER = Exercise(
     draw=lambda rng: (rng.randint(64, 300), rng.randint(9, 300), rng.randint(2, 8)),
     run=_observe_start,
     note="The bound is 1 / sqrt(in_features).",
-    mistakes=[_both_zero, _both_random, _too_large, _not_parameters],
+    mistakes=[_both_zero, _both_random, _too_large, _not_parameters, _too_narrow],
 )
 
 
@@ -289,14 +306,46 @@ def _examples_changed(examples: Examples, end_id: int, pad_id: int) -> Pair:
     return batch
 
 
+@mistake("end token not in the loss")
+def _end_ignored(examples: Examples, end_id: int, pad_id: int) -> Pair:
+    """The end token is among the ids, but its label is -100, so nothing teaches the model to say it. It would answer,
+    and go on to write the user's next line."""
+    ids, _ = training_batch(examples, end_id, pad_id)
+    return ids, training_batch(examples, IGNORE, pad_id)[1]
+
+
+@mistake("padded too far")
+def _too_wide(examples: Examples, end_id: int, pad_id: int) -> Pair:
+    """You added the longest prompt to the longest reply, and they need not be in one row. Every step would compute
+    columns of nothing but padding."""
+    prompts, replies = zip(*examples, strict=True)
+    ids, labels = training_batch([*examples, (max(prompts, key=len), max(replies, key=len))], end_id, pad_id)
+    return ids[:-1], labels[:-1]
+
+
 _TWO_EXAMPLES = [([5, 6], [7, 8]), ([5], [9])]
 
 TRAINING_BATCH = Exercise(
     reference=training_batch,
-    examples=[([([5, 6], [7])], 2, 0), (_TWO_EXAMPLES, 2, 0), (_TWO_EXAMPLES, 2, 2), ([([5], []), ([2], [0])], 2, 0)],
+    examples=[
+        ([([5, 6], [7])], 2, 0),
+        (_TWO_EXAMPLES, 2, 0),
+        (_TWO_EXAMPLES, 2, 2),
+        ([([5], []), ([2], [0])], 2, 0),
+        ([([5, 6], [7]), ([5], [8, 9])], 2, 0),
+    ],
     draw=_draw_examples,
     run=_observe_batch,
-    mistakes=[_prompt_graded, _masked_by_id, _padding_graded, _no_end, _shifted, _examples_changed],
+    mistakes=[
+        _prompt_graded,
+        _masked_by_id,
+        _padding_graded,
+        _no_end,
+        _shifted,
+        _examples_changed,
+        _end_ignored,
+        _too_wide,
+    ],
 )
 
 
@@ -352,6 +401,13 @@ def _softmax_twice(logits: Tensor, labels: Tensor) -> Tensor:
     return reply_loss(logits.softmax(-1), labels)
 
 
+@mistake("shifted the wrong way")
+def _shifted_back(logits: Tensor, labels: Tensor) -> Tensor:
+    """You scored each position against the token before it. The model would learn to repeat what it has read. It is
+    the logits that lose their last position, and the labels their first."""
+    return cross_entropy(logits[:, 1:].flatten(0, 1), labels[:, :-1].flatten())
+
+
 REPLY_LOSS = Exercise(
     reference=reply_loss,
     examples=[
@@ -361,7 +417,7 @@ REPLY_LOSS = Exercise(
     ],
     draw=lambda rng: _loss_case(rng, _draw_batch(rng)[1], props.VOCAB),
     run=_observe_loss,
-    mistakes=[_not_shifted, _diluted, _by_rows, _softmax_twice],
+    mistakes=[_not_shifted, _diluted, _by_rows, _softmax_twice, _shifted_back],
     forbids=["ForCausalLMLoss"],
 )
 
@@ -534,6 +590,27 @@ def _random_bias(base: NF4Linear, A: Tensor, B: Tensor, alpha: float) -> nn.Line
     return layer
 
 
+@mistake("alpha not divided by the rank")
+def _merged_alpha_alone(base: NF4Linear, A: Tensor, B: Tensor, alpha: float) -> nn.Linear:
+    """The scale is alpha / rank, as in `lora_forward`. At rank 16 the merged update would be 16 times the one that you
+    trained, and drown the model."""
+    return merge_lora(base, A, B, alpha * len(A))
+
+
+@mistake("random bias where the base has none")
+def _bias_invented(base: NF4Linear, A: Tensor, B: Tensor, alpha: float) -> nn.Linear:
+    """When the base has no bias, the new layer keeps the random one that it was made with. Llama has none, so every
+    layer would add noise. Assign `base.bias` even if it is `None`."""
+    return (_random_bias.function if base.bias is None else merge_lora)(base, A, B, alpha)
+
+
+@mistake("bias not copied")
+def _bias_not_copied(base: NF4Linear, A: Tensor, B: Tensor, alpha: float) -> nn.Linear:
+    """`nn.Linear`'s `bias` argument says only whether there is one, and its values start random. A merged GPT-2 or
+    Qwen2 would be broken. Assign the base's."""
+    return (merge_lora if base.bias is None else _random_bias.function)(base, A, B, alpha)
+
+
 MERGE_LORA = Exercise(
     reference=merge_lora,
     examples=[
@@ -543,7 +620,16 @@ MERGE_LORA = Exercise(
     draw=_draw_merge,
     run=_observe_merge,
     shown=_show_layer,
-    mistakes=[_requantized, _merged_unscaled, _in_bf16, _no_bias, _random_bias],
+    mistakes=[
+        _requantized,
+        _merged_unscaled,
+        _in_bf16,
+        _no_bias,
+        _random_bias,
+        _merged_alpha_alone,
+        _bias_invented,
+        _bias_not_copied,
+    ],
     lends=[dequantize],
 )
 
