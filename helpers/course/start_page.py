@@ -81,7 +81,7 @@ def write(folder: Path, scoring: bool) -> None:
             partial = path.with_suffix(".partial")
             nbformat.write(notebook, partial)
             partial.replace(path)
-    except (OSError, ValueError, AttributeError, nbformat.ValidationError):
+    except (OSError, ValueError, TypeError, AttributeError, nbformat.ValidationError):
         raise UsageError(f"{path} is damaged or can't be written; rename it, and `start` makes a new one.") from None
 
 

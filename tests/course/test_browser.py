@@ -66,13 +66,17 @@ def run(page, text, replacement=None):
     return target.locator(".jp-OutputArea")
 
 
-def test_a_learner_errs_is_told_why_mends_it_explores_and_validates(page):
-    expect(page.locator(".jp-Notebook h1").first).to_contain_text("The generation loop")
+def test_a_learner_errs_is_told_why_mends_it_explores_validates_and_sees_the_points(page):
+    start_page = page.locator(".jp-Notebook").first
+    expect(start_page).to_contain_text(re.compile(r"\b0 of \d+ points\. Begin with"))
+    start_page.get_by_role("link", name="The generation loop").first.click()
+    lesson = page.locator(".jp-Notebook", has_text="How a lesson works")
+    expect(lesson.locator("h1")).to_be_visible()
     expect(page.locator("#jp-main-statusbar")).to_contain_text("Idle")
     page.get_by_role("menuitem", name="Run", exact=True).click()
     page.locator(".lm-Menu").get_by_text("Run All Cells", exact=True).click()
-    expect(page.locator(".jp-Notebook")).to_contain_text("next_token_logits: not written yet")
-    expect(page.locator(".jp-Notebook")).not_to_contain_text("Traceback")
+    expect(lesson).to_contain_text("next_token_logits: not written yet")
+    expect(lesson).not_to_contain_text("Traceback")
 
     answer = "def next_token_logits(model, ids):\n    return model(torch.tensor([ids])).logits[0, {}]"
     run(page, "def next_token_logits", answer.format(0))
@@ -86,7 +90,11 @@ def test_a_learner_errs_is_told_why_mends_it_explores_and_validates(page):
     explorer.locator(".noUi-handle").nth(1).press("Home")
     expect(explorer).to_contain_text(re.compile(r"can still be drawn: 1\b(?!,)"))
 
-    page.get_by_text("Validate", exact=True).click()
+    page.get_by_text("Validate", exact=True).locator("visible=true").click()
     results = page.locator(".jp-Dialog")
     expect(results).to_contain_text("greedy_generate: not written yet")
     expect(results).not_to_contain_text("check(next_token_logits)")
+
+    results.get_by_role("button", name="OK").click()  # Validate has saved the lesson.
+    page.get_by_role("tab", name="00_start_here").click()
+    expect(run(page, "start_page import")).to_contain_text(re.compile(r"\b2 of \d+ points\. Go on with 01"))

@@ -1,5 +1,6 @@
 """`check` as a notebook calls it, from a namespace of its own."""
 
+import inspect
 import sys
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from helpers.course import checker
 from helpers.course.checking.checker import CheckFailed
 from helpers.course.notice import Notice
+from tests.course.answers.your_engine import stream_by_count
 
 RIGHT = "def position_ids(mask):\n    {}\n    return (mask.cumsum(-1) - 1).clamp(min=0)\n"
 STUB = "def position_ids(mask):\n    raise NotImplementedError()\n"
@@ -123,3 +125,28 @@ def test_memorised_answers_fail_on_a_private_seed_which_stays_private(monkeypatc
 def test_something_that_is_no_exercise_is_refused_with_the_list():
     with pytest.raises(Notice, match="left_pad, position_ids"):
         run("check(3)")
+
+
+def test_a_reference_in_a_demo_calls_the_learners_earlier_function():
+    namespace = run("calls = []\n" + RIGHT.format("calls.append(1)") + "mine = check.best('batch_logits')")
+    exercise = namespace["check"].exercises["batch_logits"]
+    namespace["calls"].clear()
+    exercise.reference(*exercise.examples[0])
+    assert namespace["calls"] == []
+    namespace["mine"].batch_logits(*exercise.examples[0])
+    assert namespace["calls"] == [1]
+
+
+def test_a_generator_in_a_demo_uses_the_earlier_lessons_parts_and_its_check_does_not():
+    source = (
+        "from types import SimpleNamespace\n"
+        "from helpers.course.engine import cut_at_stop, safe_to_show\n"
+        "from helpers.course.tiny import plain_tokenizer\n"
+        + inspect.getsource(stream_by_count).replace("stream_by_count", "stream_text")
+        + "earlier = SimpleNamespace(cut_at_stop=lambda text, stops: (text.upper(), True))\n"
+        "mine, tokenizer = check.best('stream_text', earlier=earlier), plain_tokenizer()\n"
+        "pieces = list(mine.stream_text(tokenizer, tokenizer.encode(' Monday, Tuesday'), []))\n"
+        "cut_at_stop = earlier.cut_at_stop\n"
+        "check(stream_text)"
+    )
+    assert run(source, "14_your_engine")["pieces"] == [" MONDAY"]

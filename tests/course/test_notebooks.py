@@ -6,7 +6,7 @@ import nbformat
 import pytest
 
 from helpers.course.checking.checker import exercises_of
-from helpers.course.lessons import RELEASED, lesson_names, notebook_path, solutions_folder
+from helpers.course.lessons import CHECKOUT, RELEASED, lesson_names, notebook_path, solutions_folder
 from helpers.course.publishing import learner_version
 
 SOLUTIONS = solutions_folder()
@@ -64,3 +64,17 @@ def test_only_demos_load_a_real_model(lesson):
     for cell in cells(lesson):
         if cell.cell_type == "code" and re.search(r"demo\.load|helpers\.load|from_pretrained", cell.source):
             assert "skip-execution" in cell.metadata.get("tags", []), cell.id
+
+
+@every_lesson
+def test_the_first_cell_says_how_to_install_the_course(lesson):
+    assert "%pip install" in cells(lesson)[0].source
+
+
+@every_lesson
+def test_a_lesson_ends_with_what_lies_beyond_it_and_links_to_the_next(lesson):
+    ending, later = cells(lesson)[-1].source, [name for name in lesson_names(SOLUTIONS) if name > lesson]
+    assert "## Beyond this lesson" in ending and "**Read next:**" in ending
+    assert re.findall(r"\]\(\.\./(\S+)\)", ending)[:1] == [f"{name}/{name}.ipynb" for name in later[:1]]
+    for path in re.findall(r"`((?:helpers|docs)/\S+)`", ending):
+        assert (CHECKOUT / path).exists()

@@ -125,7 +125,7 @@ def stream_by_letters(tokenizer, tokens, stops):
     ids, screen, text, stopped = [], "", "", False
     while not stopped and (token := next(tokens, None)) is not None:
         text, stopped = cut_at_stop(tokenizer.decode(ids := [*ids, token]), stops)
-        for letter in safe_to_show(text.rstrip("\ufffd"), stops).removeprefix(screen):
+        for letter in safe_to_show(text.rstrip("\ufffd"), stops)[len(screen) :]:
             screen += letter
             yield letter
     yield from text.removeprefix(screen)

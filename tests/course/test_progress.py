@@ -1,0 +1,136 @@
+"""The start page and lesson 14's parts, from a working folder as a learner leaves it."""
+
+import os
+import shutil
+
+import nbformat
+import pytest
+import torch
+from nbformat.v4 import new_code_cell, new_markdown_cell
+from typer.testing import CliRunner
+
+from helpers.cli import app
+from helpers.course import progress, start_page
+from helpers.course.definitions import define
+from helpers.course.lessons import START_PAGE, lesson_names, notebook_path, solutions_folder
+from helpers.course.parts import gather_parts
+from helpers.course.short_decoder import LayerCache
+from helpers.course.workspace import copy_lessons
+
+
+def answer(folder, lesson, added=(), **sources):
+    path = notebook_path(lesson, folder)
+    notebook = nbformat.read(path, 4)
+    for cell in notebook.cells:
+        cell.source = sources.get(cell.id[3:], cell.source)
+    notebook.cells[2:2] = map(new_code_cell, added)
+    nbformat.write(notebook, path)
+
+
+def shown(folder):
+    (cell,) = [cell for cell in nbformat.read(folder / START_PAGE, 4).cells if cell.id == start_page.CELL_ID]
+    return cell.outputs[0].data["text/markdown"]
+
+
+def start(folder):
+    result = CliRunner().invoke(app, ["start", str(folder), "--no-lab"])
+    assert result.exit_code == 0, result.output
+    return result
+
+
+def test_a_new_start_page_lists_every_lesson_and_the_four_problems(tmp_path):
+    start(tmp_path)
+    page = shown(tmp_path)
+    assert page.startswith(f"**0 of {20 * len(lesson_names())} points.** Begin with [01 ")
+    assert all(f"]({name}/{name}.ipynb)" in page for name in lesson_names())
+    assert "| [04 · The KV cache](04_kv_cache/04_kv_cache.ipynb) | 90 min | 0 of 20 |" in page
+    assert "4-bit twin works | [08 · GPTQ gibberish]" in page.partition("one problem")[2]
+
+
+def test_start_keeps_the_learners_notes_and_runs_none_of_their_code_without_the_lab(tmp_path):
+    start(tmp_path)
+    notebook = nbformat.read(tmp_path / START_PAGE, 4)
+    notebook.cells.append(new_markdown_cell("my notes"))
+    nbformat.write(notebook, tmp_path / START_PAGE)
+    answer(tmp_path, "04_kv_cache", rotate="while True: pass")
+    start(tmp_path)
+    assert "Go on with [04 " in shown(tmp_path) and "| ? of 20 | changed: run the cell |" in shown(tmp_path)
+    assert nbformat.read(tmp_path / START_PAGE, 4).cells[-1].source == "my notes"
+
+
+@pytest.mark.parametrize("damage", ["", "{", "[]", '{"cells": 3}', '{"nbformat": 4, "cells": 3}'])
+def test_a_damaged_start_page_is_left_alone_and_stops_nothing(tmp_path, damage):
+    (tmp_path / START_PAGE).write_text(damage)
+    (tmp_path / progress.SCORES).write_text(damage)
+    assert "rename it" in start(tmp_path).output
+    assert (tmp_path / START_PAGE).read_text() == damage and lesson_names(tmp_path) == lesson_names()
+
+
+def test_with_no_earlier_notebooks_every_part_is_the_reference(tmp_path):
+    parts = gather_parts(tmp_path)
+    assert set(parts.whose.values()) == {"reference (notebook not found)"}
+    assert parts.cut_at_stop("ab", ["b"]) == ("a", True)
+
+
+def test_a_function_is_taken_with_what_it_needs_and_without_the_experiments(tmp_path):
+    cells = [
+        "%matplotlib inline\n!echo hello\nfrom math import *\nimport missing_module",
+        f"x = open({str(tmp_path / 'ran')!r}, 'w')\nprint(f(model))",
+        "def broken(:",
+        "BASE = 2\nSCALE = BASE * 5\nSCALE += 1",
+        "def f(x):\n    return [helper(x) for _ in range(1)]\n\nf(undefined)",
+        "def helper(x): return sqrt(x) * SCALE",
+    ]
+    assert define(["f"], cells, "notebook")["f"](4) == [22]
+    assert not (tmp_path / "ran").exists()
+
+
+ROTATE = """
+def rotate(x, positions, frequencies):
+    TURNS.append(1)
+    return turned(*x.chunk(2, dim=-1), positions[:, None] * frequencies)
+"""
+HELPER = "TURNS = []\ndef turned(a, b, t): return torch.cat([a * t.cos() - b * t.sin(), a * t.sin() + b * t.cos()], -1)"
+
+
+@pytest.fixture(scope="module")
+def worked(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("my course é")
+    copy_lessons(folder)
+    shutil.copy(notebook_path("01_generation_loop", solutions_folder()), notebook_path("01_generation_loop", folder))
+    answer(folder, "02_batching", left_pad="def left_pad(prompts, pad_id): return prompts, prompts")
+    notebook_path("03_chat_templates", folder).write_text("{")
+    answer(folder, "04_kv_cache", added=[HELPER, "model(1)"], rotate=ROTATE)
+    answer(folder, "05_long_chats", first_kept_turn="def first_kept_turn(lengths, budget): __import__('os')._exit(1)")
+    os.utime(notebook_path("01_generation_loop", folder), (2e9, 2e9))
+    return folder
+
+
+@pytest.mark.slow
+def test_parts_are_the_learners_only_where_they_pass(worked):
+    parts = gather_parts(worked)
+    assert {name: parts.whose[name] for name in ("keep_top_p", "left_pad", "encode_once", "rotate", "attend")} == {
+        "keep_top_p": "yours",
+        "left_pad": "reference (it fails a check)",
+        "encode_once": "reference (notebook unreadable)",
+        "rotate": "yours",
+        "attend": "reference (not written yet)",
+    }
+    assert parts.whose["first_kept_turn"] == "reference (stopped)" and parts.first_kept_turn([3, 3, 3, 3], 10) == 2
+
+    turns, x = parts.rotate.__globals__["TURNS"], torch.ones(1, 1, 1, 2)
+    turns.clear()
+    parts.cached_attention(x, x, x, LayerCache(x, x), torch.ones(1))
+    assert len(turns) == 2, "the reference's attention should run the learner's rotation"
+
+
+@pytest.mark.slow
+def test_the_start_page_has_the_points_and_scores_only_what_changed(worked, capsys):
+    start_page.write(worked, scoring=True)
+    assert shown(worked).startswith("**23 of 280 points.** Go on with [02 ")
+    assert "| 3 of 20 | next: `causal_mask` |" in shown(worked) and "| 20 of 20 | done |" in shown(worked)
+    capsys.readouterr()
+    answer(worked, "04_kv_cache", rotate="def rotate(x, positions, frequencies): return x")
+    start_page.write(worked, scoring=True)
+    assert capsys.readouterr().out.startswith("Checking your work in 04 .")
+    assert shown(worked).startswith("**20 of 280 points.**")
