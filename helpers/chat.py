@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 from helpers.backends import Backend
-from helpers.completion import DEFAULT_MAX_NEW_TOKENS, Completion, Options, Reply
+from helpers.completion import DEFAULT_MAX_NEW_TOKENS, Completion, Options, Reply, make_drafter
 from helpers.decoding.kept import KeptCache
 from helpers.decoding.request import Drafter
 from helpers.errors import UsageError, require_count
@@ -36,7 +36,8 @@ class Chat:
         self._template = template
         self._window = Window(template, budget)
         self._cache = KeptCache(backend)
-        self._drafters: dict[object, Drafter] = {}
+        self._draft: Any = None
+        self._drafter: Drafter | None = None
         self._writing: Generator[str, None, None] | None = None
         # A template that can't take this conversation should say so now, and not after the user has typed.
         template.encode([*(m for m in self.messages[:1] if m["role"] == "system"), {"role": "user", "content": "Hi"}])
@@ -60,6 +61,7 @@ class Chat:
         max_new_tokens: int = DEFAULT_MAX_NEW_TOKENS,
         *,
         seed: int | None = None,
+        draft: Any = None,
         **options: Any,
     ) -> Iterator[str]:
         """Like `send`, in pieces. After an interrupt `messages` holds what was shown; if nothing was, no new turn."""
@@ -70,9 +72,7 @@ class Chat:
         if not conversation or conversation[-1]["role"] in ("system", "assistant"):
             raise UsageError("There is nothing to reply to; pass a message, or remove the last reply from messages.")
         settings = Options(self._cache.backend, self._template, **options)
-        if settings.drafter:  # A draft model's cache is worth keeping between turns too.
-            settings.drafter = self._drafters.setdefault(options["draft"], settings.drafter)
-        settings.context_length = self._context_length
+        settings.context_length, settings.drafter = self._context_length, self._kept_drafter(draft)
         reply = settings.start(self._window.fit(conversation), max_new_tokens, seed)
 
         if self._writing is not None:
@@ -80,6 +80,12 @@ class Chat:
         self.last = None
         self._writing = self._write(question, reply)
         return self._writing
+
+    def _kept_drafter(self, draft: Any) -> Drafter | None:
+        """A draft model's cache is worth keeping between turns too."""
+        if draft is not None and draft != self._draft:
+            self._draft, self._drafter = draft, make_drafter(draft, self._cache.backend, self._template.tokenizer)
+        return None if draft is None else self._drafter
 
     def _write(self, question: list[dict[str, str]], reply: Reply) -> Generator[str, None, None]:
         answer = {"role": "assistant", "content": ""}

@@ -65,7 +65,7 @@ class Options:
     ) -> None:
         self.backend, self.template, self.sampling = backend, template, Sampling(**sampling)
         self.context_length = backend.context_length
-        self.drafter = _drafter(draft, backend, template.tokenizer)
+        self.drafter = make_drafter(draft, backend, template.tokenizer)
         self.stops = _as_list(stop)
         if not all(isinstance(string, str) and string for string in self.stops):
             raise UsageError(f"stop is {stop!r}; pass strings that are not empty, and token ids as stop_ids.")
@@ -112,7 +112,8 @@ class Options:
             )
 
 
-def _drafter(draft: Any, backend: Backend, tokenizer: Any) -> Drafter | None:
+def make_drafter(draft: Any, backend: Backend, tokenizer: Any) -> Drafter | None:
+    """Turn the `draft` option into what guesses ahead for the model that has this backend and tokenizer."""
     if draft is None:
         return None
     if draft == "lookup":

@@ -65,6 +65,17 @@ def test_a_chat_with_a_draft_keeps_both_caches(name):
     assert fed[0][1] < reply.prompt_tokens / 2
 
 
+def test_a_chat_sets_its_draft_model_up_once(monkeypatch):
+    draft, chat, made = near_copy(), target("llama").chat(), []
+    new_cache = draft.backend.new_cache
+    monkeypatch.setattr(draft.backend, "new_cache", lambda: made.append(None) or new_cache())
+    for option in (draft, draft, None, draft):
+        with recording(draft.as_transformers()) as fed:
+            chat.send("Hi", 3, draft=option)
+        assert bool(fed) == (option is draft)
+    assert len(made) == 1
+
+
 def test_a_draft_with_a_shorter_context_or_a_padded_head_is_used_while_it_can_be():
     lm = target("llama")
     for vocab_size in (len(lm.tokenizer), len(lm.tokenizer) + 9):

@@ -41,5 +41,5 @@ def step(backend: Backend, cache: Any, running: dict[int, Request]) -> list[list
     logits = backend.forward(cache, feeds)[:, -1]
     for row, request in running.items():
         request.cached += len(feeds[row])
-    scores = torch.stack([request.scores(row) for request, row in zip(running.values(), logits, strict=True)])
+    scores = torch.stack([request.scores(own) for request, own in zip(running.values(), logits, strict=True)])
     return [[token] for token in best_tokens(scores)]
