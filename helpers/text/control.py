@@ -2,10 +2,12 @@
 
 import re
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from helpers.text.messages import Message
+
+NEVER = "(?!)"  # A regular expression that matches nothing.
 
 
 def encode_as_text(tokenizer: Any, text: str) -> list[int]:
@@ -19,11 +21,24 @@ def encode_with_controls(tokenizer: Any, text: str) -> list[int]:
 
 
 class ControlTokens:
-    def __init__(self, tokenizer: Any) -> None:
+    """The special tokens, and the other added tokens in `sample`, a conversation that the template has rendered.
+
+    Not every tokenizer marks its turns' tokens as special: DeepSeek's doesn't.
+    """
+
+    def __init__(self, tokenizer: Any, sample: str = "") -> None:
         self._tokenizer = tokenizer
-        self.ids = {token.content: index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
-        longest_first = sorted(self.ids, key=len, reverse=True)
-        self._pattern = re.compile("(" + ("|".join(map(re.escape, longest_first)) or "(?!)") + ")")
+        added = tokenizer.added_tokens_decoder
+        special = {token.content: index for index, token in added.items() if token.special}
+        unmarked = {
+            token.content: index
+            for index, token in added.items()
+            if not token.special and len(token.content.strip()) > 1 and token.content in sample
+        }
+        self.ids = special | unmarked
+        self._special, self._any = _pattern(special), _pattern(self.ids)
+        # A tokenizer can be told to spell out special tokens only. The others are cut after their first character.
+        self._cuts = re.compile("|".join(f"(?<={re.escape(t[0])})(?={re.escape(t[1:])})" for t in unmarked) or NEVER)
 
     def encode(self, messages: Sequence[Message], render: Callable[[Sequence[Message]], str]) -> list[int]:
         """Encode `render(messages)` so that only the template's own control tokens become control ids.
@@ -31,19 +46,26 @@ class ControlTokens:
         The ones in messages go through the template in disguise, and are then spelt out.
         """
         mark = secrets.token_hex(8)
-        disguised = self._pattern.sub
-        text = render(_map_strings(messages, lambda s: disguised(lambda m: f"{mark}{m[0].encode().hex()}{mark}", s)))
+        text = render([self._disguise(message, mark) for message in messages])
         if mark not in text:
             return encode_with_controls(self._tokenizer, text)
 
         ids: list[int] = []
-        for index, piece in enumerate(self._pattern.split(text)):
-            if index % 2:
+        for piece in self._any.split(text):
+            if piece in self.ids:
                 ids.append(self.ids[piece])
-            else:
-                plain = re.sub(f"{mark}(.*?){mark}", lambda m: bytes.fromhex(m[1]).decode(), piece)
-                ids += self._continue(plain) if ids else encode_as_text(self._tokenizer, plain)
+                continue
+            for part in self._cuts.split(_reveal(piece, mark)):
+                ids += self._continue(part) if ids else encode_as_text(self._tokenizer, part)
         return ids
+
+    def _disguise(self, message: Message, mark: str) -> Message:
+        """Rewrite control tokens in hexadecimal, between two marks.
+
+        A reply keeps the ones that are not special, such as </think>: the model said them, and templates look for them.
+        """
+        tokens = self._special if message["role"] == "assistant" else self._any
+        return _map_strings(message, lambda text: tokens.sub(lambda m: mark + m[0].encode().hex() + mark, text))
 
     def _continue(self, text: str) -> list[int]:
         """Encode text that follows a control token. SentencePiece would take it for a start, and add a space."""
@@ -51,6 +73,15 @@ class ControlTokens:
         if encode_with_controls(self._tokenizer, control + "a")[1:] == encode_as_text(self._tokenizer, "a"):
             return encode_as_text(self._tokenizer, text)
         return encode_as_text(self._tokenizer, "\n" + text)[len(encode_as_text(self._tokenizer, "\n")) :]
+
+
+def _pattern(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Match any of the tokens, the longest first, such that `split` returns them too."""
+    return re.compile("(" + ("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or NEVER) + ")")
+
+
+def _reveal(text: str, mark: str) -> str:
+    return re.sub(f"{mark}(.*?){mark}", lambda m: bytes.fromhex(m[1]).decode(), text)
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:

@@ -40,10 +40,15 @@ class Detokenizer:
 
 
 class ReplyText:
-    """The text of one reply, cut at its first stop string. `separator` is dropped from its start."""
+    """The text of one reply, cut at its first stop string.
 
-    def __init__(self, detokenizer: Detokenizer, stops: Sequence[str], separator: str = "") -> None:
-        self._detokenizer, self._stops, self._separator = detokenizer, stops, separator
+    `separator` is dropped from its start. `stubs` are beginnings of stop strings that are dropped from its end.
+    """
+
+    def __init__(
+        self, detokenizer: Detokenizer, stops: Sequence[str], separator: str = "", stubs: Sequence[str] = ()
+    ) -> None:
+        self._detokenizer, self._stops, self._separator, self._stubs = detokenizer, stops, separator, stubs
         self._held = ""
         self.text = ""
         self.stopped = False
@@ -55,7 +60,8 @@ class ReplyText:
 
     def finish(self) -> str:
         """Return what was held back for a stop string or a character that never came."""
-        return "" if self.stopped else self._release(self._held + self._detokenizer.rest())
+        rest = self._held + self._detokenizer.rest()
+        return "" if self.stopped or rest in self._stubs else self._release(rest)
 
     def _release(self, piece: str) -> str:
         self._held = self._held[len(piece) :]

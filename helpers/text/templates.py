@@ -12,7 +12,10 @@ from helpers.text.messages import Message, Prompt, check_messages, check_text
 from helpers.text.streaming import Detokenizer, ReplyText
 
 USER, BOT = "< user>:", "< bot>:"
+USER_STUBS = ("< user", "< user>", *(f"\n{USER[:length]}" for length in range(1, len(USER))))
+"""What the token limit can leave of the label. Within a line, anything shorter may be honest text, as in `1 < 2`."""
 PROBE = "decodelab-probe"  # Content that no template writes by itself.
+QUESTION, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": PROBE}
 
 
 def render_user_bot(messages: Sequence[Message]) -> str:
@@ -46,22 +49,20 @@ class Template:
                 f"template is {source!r:.60}; pass None for the tokenizer's own, 'user-bot', or Jinja source."
             )
         self.tokenizer, self._source = tokenizer, source
-        self._controls = ControlTokens(tokenizer)
+        self._controls = ControlTokens(tokenizer, self._render_if_possible([QUESTION, ANSWER, QUESTION]))
         self._prefix = automatic_prefix(tokenizer)
 
     def encode(self, prompt: Prompt) -> list[int]:
         """Encode a string as it is, or a conversation up to the start of the assistant's reply."""
-        if isinstance(prompt, str):
-            check_text(prompt, "the prompt")
-        else:
-            check_messages(prompt)
-        if not prompt:
+        if isinstance(prompt, str | list | tuple) and not prompt:
             raise UsageError("the prompt is empty; give some text to continue, or at least one message.")
         if isinstance(prompt, str):
+            check_text(prompt, "the prompt")
             return self._with_prefix(encode_with_controls(self.tokenizer, prompt))
-        for role in {message["role"] for message in prompt} & self._unknown_roles:
+        check_messages(prompt)
+        if unknown := {message["role"] for message in prompt} & self._unknown_roles:
             raise UsageError(
-                f"this chat template has no {role} role; move that text into a user message, "
+                f"this chat template has no {min(unknown)} role; move that text into a user message, "
                 "or pass another template= (Jinja source, or 'user-bot', which takes a system message)."
             )
         ids = self._controls.encode(prompt, self.render)
@@ -82,31 +83,31 @@ class Template:
             return self.tokenizer.apply_chat_template(
                 list(messages), chat_template=self._source, tokenize=False, add_generation_prompt=add_generation_prompt
             )
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, TypeError, ValueError) as error:  # Jinja lets Python's own errors through.
             raise UsageError(
                 f"the chat template failed with {str(error)!r}; change the messages or template=."
             ) from None
+
+    def _render_if_possible(self, messages: Sequence[Message]) -> str:
+        """See what the template writes around some messages. One that fails, or is missing, writes nothing."""
+        try:
+            return self.render(messages, add_generation_prompt=False)
+        except UsageError:
+            return ""
 
     @cached_property
     def _unknown_roles(self) -> set[str]:
         """Find out whether the template rejects a system message, or drops it without a word."""
         if self._plain:
             return {"tool"}
-        question = {"role": "user", "content": "Hi"}
-        self.render([question])  # If this fails too, the system role is not the cause.
-        try:
-            return set() if PROBE in self.render([{"role": "system", "content": PROBE}, question]) else {"system"}
-        except UsageError:
-            return {"system"}
+        self.render([QUESTION])  # If this fails too, the system role is not the cause.
+        rendered = self._render_if_possible([{"role": "system", "content": PROBE}, QUESTION])
+        return set() if PROBE in rendered else {"system"}
 
     @cached_property
     def end_ids(self) -> frozenset[int]:
         """The tokenizer's end token, and the control token with which the template closes the assistant's turn."""
-        try:
-            exchange = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": PROBE}]
-            after = self.render(exchange, add_generation_prompt=False).partition(PROBE)[2].lstrip()
-        except UsageError:
-            after = ""
+        after = self._render_if_possible([QUESTION, ANSWER]).partition(PROBE)[2].lstrip()
         closers = {index for token, index in self._controls.ids.items() if after.startswith(token)}
         return frozenset({self.tokenizer.eos_token_id, *closers} - {None})
 
@@ -119,5 +120,6 @@ class Template:
         if isinstance(prompt, str):
             return ReplyText(Detokenizer(self.tokenizer, prompt_ids), stops)
         if self._plain:
-            return ReplyText(Detokenizer(self.tokenizer, prompt_ids), [*stops, f"\n{USER}", USER], separator=" ")
+            stops = [*stops, f"\n{USER}", USER]
+            return ReplyText(Detokenizer(self.tokenizer, prompt_ids), stops, separator=" ", stubs=USER_STUBS)
         return ReplyText(Detokenizer(self.tokenizer), stops)
