@@ -20,6 +20,8 @@ from helpers.decoding.padding import left_pad, mask_from_lengths, position_ids
 from helpers.errors import UsageError
 
 PAD_ID = 0  # Padding is masked out, so any id that the embedding has will do.
+PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "mlp", "moe"}
+"""The `layer_types` that remember nothing but a key and a value for each token."""
 
 
 class GrowingLayer(DynamicLayer):
@@ -64,6 +66,10 @@ class PaddedCache:
     """The row at each index of the batch axis, freed rows included."""
     lengths: dict[int, int] = field(default_factory=dict)
     """The number of real tokens in each live row."""
+    tokens: dict[int, list[int]] = field(default_factory=dict)
+    """Under LongRoPE only: the tokens that each row's keys were computed from,"""
+    long: bool = False
+    """and whether that was with the frequencies for long rows."""
 
     def nbytes(self) -> int:
         """The memory that the keys and values really occupy, spare room included."""
@@ -80,19 +86,20 @@ class TransformersBackend:
         # Wrappers (PEFT, torch.compile) forward their arguments to the first transformers model inside them.
         inner = next((m for m in model.modules() if type(m).__module__.startswith("transformers")), model)
         accepted = inspect.signature(inner.forward).parameters
+        config = model.config.get_text_config()
         self._cache_argument = "cache" if "cache" in accepted else "past_key_values"
-        if self._cache_argument not in accepted or model.config.is_encoder_decoder or _is_recurrent(inner):
+        if self._cache_argument not in accepted or model.config.is_encoder_decoder or _has_other_state(inner, config):
             raise UsageError(
-                f"{type(inner).__name__} is not a decoder-only model with a KV cache; "
-                "use one that AutoModelForCausalLM loads and that is built on attention, such as Llama or GPT-2."
+                f"{type(inner).__name__} is not a decoder-only model with a plain KV cache; "
+                "use one that AutoModelForCausalLM loads and that is built on attention alone, such as Llama or GPT-2."
             )
         self._accepted = accepted.keys()
         self.model = model
         self._modules = list(model.modules())
         # bitsandbytes rewrites weights in a forward pass, and what is made in inference mode can't be trained later.
         self._inference_mode = not getattr(model, "is_quantized", False)
-        config = model.config.get_text_config()
-        self.context_length: int = getattr(config, "max_position_embeddings", None) or sys.maxsize
+        self._short_context = _short_context(config)
+        self.context_length = _context_length(config)
         self.vocab_size: int = config.vocab_size
         self.end_ids = configured_end_ids(config, getattr(model, "generation_config", None))
 
@@ -100,6 +107,8 @@ class TransformersBackend:
         return PaddedCache()
 
     def fits(self, cache: PaddedCache, lengths: Mapping[int, int]) -> bool:
+        if self._short_context and min(lengths.values()) <= self._short_context < max(lengths.values()):
+            return False  # The longest row would choose the frequencies for all.
         return not cache.lengths or lengths.keys() == cache.lengths.keys()
 
     def share(self, cache: PaddedCache, row: int, source: int, length: int) -> int:
@@ -108,6 +117,8 @@ class TransformersBackend:
     def forward(
         self, cache: PaddedCache, feeds: Mapping[int, Sequence[int]], last: int = 1
     ) -> Float[Tensor, "row last vocab"]:
+        if self._short_context:
+            feeds = _feeds_under_longrope(cache, feeds, self._short_context)
         self._line_up(cache, feeds)
         lengths = {row: cache.lengths.get(row, 0) + len(tokens) for row, tokens in feeds.items()}
         ids, _ = left_pad(list(feeds.values()), PAD_ID)
@@ -155,9 +166,33 @@ class TransformersBackend:
         return self.model
 
 
-def _is_recurrent(model: nn.Module) -> bool:
-    """Models such as Mamba hold a state that padding would enter, and that can't be cropped."""
-    return getattr(model, "_is_stateful", False)
+def _has_other_state(model: nn.Module, config: Any) -> bool:
+    """Mamba, Qwen3.5 and their like hold a state that padding would enter, and that can't be cropped."""
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    return not layer_types <= PLAIN_LAYERS or getattr(model, "_is_stateful", False)  # Only older releases have this.
+
+
+def _context_length(config: Any) -> int:
+    """MPT has its own name for the limit, and BLOOM has no limit."""
+    return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or sys.maxsize
+
+
+def _short_context(config: Any) -> int | None:
+    """The length past which LongRoPE, as in Phi-3.5, turns to other frequencies. Other models have none."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+
+
+def _feeds_under_longrope(
+    cache: PaddedCache, feeds: Mapping[int, Sequence[int]], short_context: int
+) -> Mapping[int, Sequence[int]]:
+    """When the frequencies change, every cached key is stale: empty the cache, and feed the rows whole."""
+    cache.tokens = {row: [*cache.tokens.get(row, [])[: cache.lengths.get(row, 0)], *new] for row, new in feeds.items()}
+    long = max(map(len, cache.tokens.values())) > short_context
+    if long == cache.long:
+        return feeds
+    cache.lengths, cache.long = {}, long
+    return cache.tokens
 
 
 @contextmanager
