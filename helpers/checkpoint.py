@@ -23,6 +23,12 @@ def as_name(name_or_path: Name) -> str:
     return expanduser(name_or_path)
 
 
+def is_adapter(name: str) -> bool:
+    """Trainers often save the base's config.json beside an adapter, so only weights make such a folder a model."""
+    has_weights = any(any(Path(name).glob(files)) for files in ("model*.safetensors", "pytorch_model*.bin"))
+    return not has_weights and find_file(name, "adapter_config.json") is not None
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
@@ -36,7 +42,7 @@ class Checkpoint:
         name = as_name(name_or_path)
         if Path(name).is_file():
             raise UsageError(f"{name} is a file; pass the folder that holds config.json and the weights.")
-        if find_file(name, "config.json") or not find_file(name, "adapter_config.json"):
+        if not is_adapter(name):
             return cls(name, _read_config(name), None if adapter is None else _adapter_folder(as_name(adapter)))
         if adapter is not None:
             raise UsageError(f"{name} is itself an adapter; pass its base model with adapter=, or pass it alone.")

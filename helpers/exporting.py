@@ -18,11 +18,11 @@ from helpers.backends.fast.convert import convert, require_supported
 from helpers.backends.fast.decoder import Decoder
 from helpers.backends.fast.native import NativeOps, pick_ops
 from helpers.backends.manifest import Machine, Manifest
-from helpers.backends.package import STEP_FILE, WEIGHTS_FILE, dtype_name, load_package
+from helpers.backends.package import STEP_FILE, WEIGHTS_FILE, load_package
 from helpers.checkpoint import Checkpoint, Name, as_name
 from helpers.errors import UsageError, require_count
 from helpers.hub import new_folder, quietly
-from helpers.loading import load_plain, load_tokenizer, pick_device, pick_dtype
+from helpers.loading import dtype_name, load_plain, load_tokenizer, pick_device, pick_dtype
 from helpers.quant.damage import relative_error
 
 

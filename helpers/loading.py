@@ -1,11 +1,13 @@
 """A name or a path in, a LanguageModel out. Device and dtype are chosen here and nowhere else."""
 
 from contextlib import nullcontext
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import dispatch_model, infer_auto_device_map
+from accelerate.utils import get_max_memory
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from helpers.checkpoint import Checkpoint, Name, as_name
@@ -49,7 +51,9 @@ def load(
     tokenizer = load_tokenizer(checkpoint.tokenizer_home)
     if fast:
         from helpers.backends.fast import FastBackend
+        from helpers.backends.fast.convert import require_supported
 
+        require_supported(checkpoint.config, quant)  # Before any weight is downloaded.
         source = load_plain(checkpoint, dtype)
         return LanguageModel.from_backend(FastBackend.from_transformers(source, chosen, dtype, quant), tokenizer)
     return LanguageModel(load_model(checkpoint, quant, device, dtype), tokenizer)
@@ -86,6 +90,11 @@ def load_model(
 
 def load_plain(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     """Load plain weights on the CPU: as they are stored or, after a merge or dequantization, in `dtype`."""
+    if (Path(checkpoint.name) / "adapter_config.json").is_file():  # transformers would put it on, and not merge it.
+        raise UsageError(
+            f"{checkpoint.name} holds both a model and an adapter; "
+            "move the adapter's files to a folder of their own, and pass that as adapter=."
+        )
     if checkpoint.adapter is None and checkpoint.quantized is None:
         return _from_pretrained(checkpoint, None, {"": "cpu"}, "auto")
     model = load_model(checkpoint, device="cpu", dtype=dtype)
@@ -128,6 +137,7 @@ def _from_pretrained(checkpoint: Checkpoint, quant: str | None, device_map: Any,
             model, loaded = AutoModelForCausalLM.from_pretrained(
                 name,
                 device_map=device_map,
+                max_memory=_room_for_weights() if device_map == "sequential" and not uses_bnb else None,
                 dtype=dtype,
                 trust_remote_code=False,
                 ignore_mismatched_sizes=True,  # They are refused below, by name.
@@ -136,10 +146,24 @@ def _from_pretrained(checkpoint: Checkpoint, quant: str | None, device_map: Any,
             )
     except ImportError as error:
         raise UsageError(f"{name} needs a package that is not installed: {' '.join(str(error).split())}") from error
+    if uses_bnb:
+        loaded["mismatched_keys"] = [*loaded["mismatched_keys"], *_misshapen_when_quantized(model)]
     _refuse_random_weights(name, loaded)
     if uses_bnb:
         bnb.settle(model, dtype)
     return model
+
+
+def _misshapen_when_quantized(model: Any) -> list[tuple[str, torch.Size, torch.Size]]:
+    """transformers doesn't check the shapes of what it quantizes, so compare with a model that holds no memory."""
+    with quietly(), torch.device("meta"):
+        expected = {key: weight.shape for key, weight in type(model)(deepcopy(model.config)).named_parameters()}
+    stored = {key: (getattr(weight, "quant_state", None) or weight).shape for key, weight in model.named_parameters()}
+    return [
+        (key, stored[key], expected[key])
+        for key in stored.keys() & expected.keys()
+        if sorted(stored[key]) != sorted(expected[key])  # GPT-2's weights are transposed as they are quantized.
+    ]
 
 
 def _refuse_random_weights(name: str, loaded: dict[str, Any]) -> None:
@@ -151,11 +175,20 @@ def _refuse_random_weights(name: str, loaded: dict[str, Any]) -> None:
             f"{name} lacks {len(missing)} of the model's tensors, such as {missing[0]}; "
             "pass a complete checkpoint of a causal language model."
         )
-    for key, stored, expected in sorted(loaded["mismatched_keys"]):
+    if loaded["mismatched_keys"]:
+        key, stored, expected = min(loaded["mismatched_keys"])
         raise UsageError(
             f"{key} of {name} has shape {list(stored)}, but config.json calls for {list(expected)}; "
             "correct the config to match the weights."
         )
+
+
+def _room_for_weights() -> dict[int | str, int] | None:
+    """transformers fills a GPU to the brim before it goes on to the next. Keep a tenth for the cache of its layers."""
+    filled = range(torch.cuda.device_count() - 1)
+    if not filled:
+        return None
+    return {place: int(0.9 * free) if place in filled else free for place, free in get_max_memory().items()}
 
 
 def _spread(model: Any) -> Any:
@@ -171,7 +204,8 @@ def _spread(model: Any) -> Any:
 
 def pick_device(device: str | torch.device | None = None) -> torch.device:
     """CUDA if there is one, then Apple's MPS, then the CPU."""
-    present = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0  # It counts those with too old a driver too.
+    present = {"cuda": gpus, "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     if device is None:
         return torch.device(next(kind for kind, count in present.items() if count))
     kind, _, index = str(device).partition(":")
@@ -187,10 +221,13 @@ def pick_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.d
         if device.type == "cuda":
             return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
         return torch.float16 if device.type == "mps" else torch.float32
-    name = str(dtype).removeprefix("torch.")
-    if name not in DTYPES:
+    if dtype_name(dtype) not in DTYPES:
         raise UsageError(f"dtype is {dtype!r}; pass float32, bfloat16 or float16, or leave it out.")
-    return DTYPES[name]
+    return DTYPES[dtype_name(dtype)]
+
+
+def dtype_name(dtype: str | torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _device_map(asked: str | torch.device | None, chosen: torch.device) -> str | dict[str, torch.device]:

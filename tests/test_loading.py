@@ -107,6 +107,55 @@ def test_random_weights_are_refused(base, quant):
     assert "such as model.layers.1.mlp.up_proj.weight" in refusal(base, quant=quant)
 
 
+@pytest.mark.parametrize("quant", ["nf4", "int8"])
+def test_a_misshapen_matrix_is_refused_though_it_would_be_quantized(base, quant):
+    with editing(base / "model.safetensors") as tensors:
+        tensors["model.layers.1.mlp.up_proj.weight"] = torch.ones(128, 32)
+    assert "has shape [128, 32], but config.json calls for [64, 32]" in refusal(base, quant=quant)
+
+
+def test_an_adapter_saved_with_its_bases_config_is_still_an_adapter(base, tmp_path, cache):
+    tuned = save_adapter(AutoModelForCausalLM.from_pretrained(base), tmp_path / "adapter")
+    shutil.copy(base / "config.json", tmp_path / "adapter")
+    for name in (tmp_path / "adapter", cache(tmp_path / "adapter", "some/adapter")):
+        merged = loading.load_plain(Checkpoint.find(name), torch.float32)
+        assert type(merged.model.layers[0].mlp.up_proj) is torch.nn.Linear
+        torch.testing.assert_close(logits(merged), logits(tuned), atol=1e-3, rtol=0)
+
+
+def test_an_adapter_in_its_bases_folder_is_never_dropped(base):
+    tuned = save_adapter(AutoModelForCausalLM.from_pretrained(base), base)
+    torch.testing.assert_close(logits(helpers.load(base, device="cpu").as_transformers()), logits(tuned))
+    assert "both a model and an adapter" in refusal(base, fast=True)
+
+
+def test_the_fast_decoder_refuses_an_architecture_before_it_needs_weights(tmp_path):
+    (save_tiny(tmp_path, "gpt2") / "model.safetensors").unlink()
+    assert "not the gpt2 architecture" in refusal(tmp_path, fast=True)
+
+
+def test_a_gpu_that_torch_counts_but_cannot_use_is_not_picked(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert loading.pick_device().type != "cuda"
+
+
+def test_a_gpu_is_left_with_room_for_its_cache_before_the_next_is_used(base, monkeypatch):
+    load, limits = AutoModelForCausalLM.from_pretrained, []
+
+    def on_the_cpu(name, device_map, max_memory=None, **options):
+        limits.append(max_memory)
+        return load(name, **options)
+
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", on_the_cpu)
+    monkeypatch.setattr(loading, "pick_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(loading, "get_max_memory", lambda: {0: 100, 1: 100, "cpu": 500})
+    for gpus in (1, 2):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda gpus=gpus: gpus)
+        helpers.load(base, dtype="fp32")
+    assert limits == [None, {0: 90, 1: 100, "cpu": 500}]
+
+
 def test_gptq_tensors_without_settings_are_refused(tmp_path):
     folder = copy_of(W4, tmp_path)
     llama3_tokenizer().save_pretrained(folder)

@@ -10,6 +10,7 @@ from torch.export import Dim, ExportedProgram
 from helpers.backends.fast.batch import MAX_STEP_TOKENS, Batch, Run, make_batch
 from helpers.backends.fast.blocks import BLOCK_SIZE, blocks_needed
 from helpers.backends.fast.decoder import Decoder, empty_pool
+from helpers.backends.fast.graphs import bucket_of_blocks
 from helpers.backends.fast.ops import TorchOps
 
 
@@ -35,7 +36,7 @@ def trace_step(decoder: Decoder, max_length: int) -> ExportedProgram:
     weights = [decoder.weights[name] for name in module.names]
 
     token, row, column, pick = (Dim(name, min=1, max=MAX_STEP_TOKENS) for name in ("token", "row", "column", "pick"))
-    block = Dim("block", min=1, max=max(2 * blocks_needed(max_length), BLOCK_SIZE))  # CUDA's buckets round up.
+    block = Dim("block", min=1, max=bucket_of_blocks(blocks_needed(max_length)))
     sizes = {"grid": {0: row, 1: column}, "tables": {0: row, 1: block}, "picks": {0: pick}}
     open_sizes = (
         [None] * len(weights),
@@ -47,5 +48,6 @@ def trace_step(decoder: Decoder, max_length: int) -> ExportedProgram:
 
 
 def compile_step(program: ExportedProgram, path: Path) -> None:
+    options = {"cpp.dynamic_threads": True}  # Or the package would keep the thread count of the exporting process.
     with torch.no_grad():
-        torch._inductor.aoti_compile_and_package(program, package_path=str(path))
+        torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=options)

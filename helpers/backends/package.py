@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor
+from torch._C._aoti import AOTIModelPackageLoader
 from transformers import AutoConfig, GenerationConfig
 
 from helpers.axes import Float
@@ -19,7 +20,7 @@ from helpers.backends.fast.native import load_library
 from helpers.backends.manifest import Machine, Manifest
 from helpers.errors import UsageError
 from helpers.hub import explaining_failures
-from helpers.loading import pick_device, pick_dtype
+from helpers.loading import dtype_name, pick_device, pick_dtype
 
 STEP_FILE = "step.pt2"
 WEIGHTS_FILE = "weights.safetensors"
@@ -35,12 +36,13 @@ class PackagedStep:
             self.weights = {name: store.copy(file.get_tensor(name)) for name in sorted(file.keys())}
         self.device = next(iter(self.weights.values())).device
         # Not aoti_load_package: that probes the CPU by compiling small programs, and so needs a compiler.
-        for_cuda_graphs, index = device.type == "cuda", -1 if self.device.index is None else self.device.index
-        self.loader = torch._C._aoti.AOTIModelPackageLoader(str(folder / STEP_FILE), "model", for_cuda_graphs, 1, index)
+        lock_free, runners = device.type == "cuda", 1  # A CUDA graph can't record the waiting that locks involve.
+        self.gpu = -1 if self.device.index is None else self.device.index
+        self.loader = AOTIModelPackageLoader(str(folder / STEP_FILE), "model", lock_free, runners, self.gpu)
 
     def __call__(self, pool: Sequence[LayerPool], batch: Batch) -> Float[Tensor, "pick vocab"]:
         check_inputs(pool, batch, self.shape, self.dtype, self.device)
-        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+        with torch.cuda.device(self.gpu):  # -1 selects nothing.
             return self.loader.run([*self.weights.values(), *pool, *batch])[0]
 
 
@@ -106,7 +108,3 @@ def load_package(
         context_length=manifest.max_length,
         graph_step=graph_step,
     )
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -57,6 +57,17 @@ def test_a_pool_that_grows_is_recorded_again(recorded):
     assert recorded == [(1, 16), (1, 32), (1, 32)]
 
 
+@pytest.mark.parametrize("quant", [None, "w8"])
+@pytest.mark.parametrize("name", ["llama3", "qwen2 window"])
+def test_a_step_stays_on_its_device_and_reads_no_value_back(name, quant):
+    """Meta tensors hold no values, so what would wait for a GPU fails on them, as does mixing in a CPU's tensor."""
+    backend = FastBackend.from_transformers(variant(name), torch.device("meta"), torch.bfloat16, quant)
+    cache = backend.new_cache()
+    for feeds in ({0: [1, 2, 3]}, {0: [4], 1: [5] * 40}, {0: [6], 1: [7]}):
+        logits = backend.forward(cache, feeds)
+        assert (logits.device.type, logits.dtype, logits.shape) == ("meta", torch.float32, (len(feeds), 1, 50))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("quant", [None, "w8"])
 def test_the_step_has_no_graph_break(quant):

@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -145,6 +146,10 @@ def test_a_package_matches_transformers(checkpoint, tmp_path, monkeypatch, devic
     monkeypatch.setenv("DECODELAB_NATIVE", native)
     out = helpers.export(checkpoint, tmp_path / "my package", device=device, dtype="float32", max_length=1024)
     assert (Manifest.read(out).native_library is not None) == (native == "1")
+    if device == "cpu":  # The loops take their thread count from the process that runs them.
+        with zipfile.ZipFile(out / "step.pt2") as archive:
+            source = b"".join(archive.read(name) for name in archive.namelist() if name.endswith(".cpp"))
+        assert b"#pragma omp parallel\n" in source and b"parallel num_threads(" not in source
     lm, model = helpers.load(out), AutoModelForCausalLM.from_pretrained(checkpoint)
     backend = lm.backend
     assert_rows_come_and_go(backend, model, atol=5e-3)

@@ -18,7 +18,7 @@ from helpers.backends import configured_end_ids
 from helpers.backends.fast.batch import Batch, Run, make_batch, split_into_steps
 from helpers.backends.fast.blocks import BLOCK_SIZE
 from helpers.backends.fast.cache import PagedCache, Pool
-from helpers.backends.fast.convert import convert, require_supported
+from helpers.backends.fast.convert import convert
 from helpers.backends.fast.decoder import Shape, empty_pool
 from helpers.backends.fast.graphs import Step, compiled_step, replay_step
 from helpers.backends.fast.native import pick_ops
@@ -58,7 +58,6 @@ class FastBackend:
 
     @classmethod
     def from_transformers(cls, model: Any, device: torch.device, dtype: torch.dtype, quant: str | None = None) -> Self:
-        require_supported(model.config, quant)  # Before anything is built.
         decoder = convert(model, pick_ops(device, dtype), device, dtype, quant)
         configs = deepcopy(model.config), deepcopy(model.generation_config)
         graph_step = None
@@ -76,7 +75,7 @@ class FastBackend:
         if self.graph_step is None:
             return PagedCache(pool, limit)
         cache = PagedCache(pool, limit, floor=CUDA_POOL_BLOCKS)
-        weakref.finalize(cache, _keep_pool, vars(cache), spare)
+        weakref.finalize(cache, _keep_pool, vars(cache), spare)  # Passing the cache itself would keep it alive.
         return cache
 
     def _affordable_tokens(self) -> int:

@@ -37,8 +37,8 @@ def require_supported(config: Any, quant: str | None = None) -> None:
 @torch.no_grad()
 def convert(model: Any, ops: TorchOps, device: torch.device, dtype: torch.dtype, quant: str | None = None) -> Decoder:
     """Copy the weights into the form that `ops` reads. The model is not changed, and nothing of it is kept."""
+    require_supported(model.config, quant)
     config, body = model.config, model.model
-    require_supported(config, quant)
     rope = type(body.rotary_emb)(config)  # A fresh one: model.to(bfloat16) rounds the model's own frequencies.
     store = WeightStore(device)
     weights = {"frequencies": store.copy(rope.inv_freq)}

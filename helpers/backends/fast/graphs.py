@@ -24,10 +24,15 @@ def bucket(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
+def bucket_of_blocks(blocks: int) -> int:
+    """Short rows share one bucket, since reading a few spare blocks costs less than recording another graph."""
+    return max(bucket(blocks), MIN_BUCKET_BLOCKS)
+
+
 def bucketed_batch(runs: Sequence[Run]) -> Batch:
     """Fill the bucket with copies of the last row, which write the same values to the same slot, and so do no harm."""
     filled = [*runs] + [runs[-1]] * (bucket(len(runs)) - len(runs))
-    return make_batch(filled, max(bucket(blocks_read(runs)), MIN_BUCKET_BLOCKS))
+    return make_batch(filled, bucket_of_blocks(blocks_read(runs)))
 
 
 def compiled_step(decoder: Decoder, backend: str = "inductor") -> Step:
