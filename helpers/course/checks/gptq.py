@@ -42,14 +42,14 @@ _LINEARS = [name for name, layer in props.model().named_modules() if isinstance(
 _IDS = torch.tensor([[3, 7, 5]])
 
 
-def _linear_calls(model: Any, ids: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
+def _linear_calls(model: Any, ids: Tensor, kind: Any = nn.Linear) -> dict[str, tuple[Tensor, Tensor]]:
     """Each linear layer's input and output, in the order in which the layers run."""
     calls = {}
 
     def record(name: str, _: nn.Module, args: tuple[Tensor], output: Tensor) -> None:
         calls[name] = args[0], output
 
-    layers = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
+    layers = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, kind)]
     hooks = [layer.register_forward_hook(partial(record, name)) for name, layer in layers]
     try:
         with torch.no_grad():
@@ -79,14 +79,14 @@ def first_bad_layer(model: Any, reference: Any, ids: Int[Tensor, "batch seq"], t
 def _with_faults(faults: Faults) -> Any:
     """A tiny model whose weights are right, and whose arithmetic is off by exactly these amounts."""
 
-    def faulty(layer: nn.Linear, error: float, x: Tensor) -> Tensor:
-        output = nn.functional.linear(x, layer.weight)
+    def faulty(forward: Callable[[Tensor], Tensor], error: float, x: Tensor) -> Tensor:
+        output = forward(x)
         return output + error * output.roll(1, dims=-1)
 
     model = copy.deepcopy(props.model())
     for name, error in faults.items():
         layer = model.get_submodule(name)
-        layer.forward = partial(faulty, layer, error)
+        layer.forward = partial(faulty, layer.forward, error)
     return model
 
 
@@ -100,7 +100,7 @@ def _observe_search(answer: Callable[..., Any], faults: Faults, ids: Tensor, tol
 
 
 def _show_search(faults: Faults, ids: Tensor, tolerance: float) -> dict[str, Any]:
-    errors = {f"({name} is off by)": faults[name] for name in _LINEARS if name in faults}
+    errors = {f"({name} is off by)": error for name, error in faults.items()}
     if len(faults) == len(_LINEARS):
         usual = min(faults.values(), key=lambda error: (math.isnan(error), error))
         errors = {label: error for label, error in errors.items() if error != usual}
@@ -161,6 +161,29 @@ def _hooks_left(model: Any, reference: Any, ids: Tensor, tolerance: float) -> st
     return first_bad_layer(model, reference, ids, tolerance)
 
 
+@mistake("divided by the suspect's output")
+def _own_size(model: Any, reference: Any, ids: Tensor, tolerance: float) -> str | None:
+    """You divided by the size of the layer's own output, and not the reference's. A layer that is a thousand times
+    too loud would then have an error of just under 1."""
+    return _first_above(_errors(model, reference, ids, lambda a, b: relative_error(b, a)), tolerance)
+
+
+@mistake("sizes compared")
+def _sizes_compared(model: Any, reference: Any, ids: Tensor, tolerance: float) -> str | None:
+    """You took the difference of two norms, and not the norm of the difference. A kernel that shuffles its outputs
+    leaves their size as it was, and would be pronounced healthy."""
+    return _first_above(_errors(model, reference, ids, lambda a, b: relative_error(a.norm(), b.norm())), tolerance)
+
+
+@mistake("not only linear layers")
+def _any_layer(model: Any, reference: Any, ids: Tensor, tolerance: float) -> str | None:
+    """You test other layers too. GPTQ quantizes only the linear ones, so you could accuse a layer that has no codes
+    to misread. Ask `isinstance(layer, nn.Linear)`."""
+    calls = _linear_calls(model, ids, (nn.Linear, type(model.model.norm)))
+    errors = {name: relative_error(reference.get_submodule(name)(x), output) for name, (x, output) in calls.items()}
+    return _first_above(errors, tolerance)
+
+
 FIRST_BAD_LAYER = Exercise(
     reference=first_bad_layer,
     examples=[
@@ -170,12 +193,23 @@ FIRST_BAD_LAYER = Exercise(
         ({"model.layers.1.self_attn.o_proj": math.nan}, _IDS, 0.1),
         (dict.fromkeys(_LINEARS, 0.09), _IDS, 0.1),
         ({"lm_head": 0.5}, _IDS, 0.1),
+        ({"model.norm": 0.5, "lm_head": 0.5}, _IDS, 0.1),
     ],
     draw=_draw_search,
     draws=12,
     run=_observe_search,
     shown=_show_search,
-    mistakes=[_inherited, _nan_passes, _last_bad, _absolute, _weights_compared, _hooks_left],
+    mistakes=[
+        _inherited,
+        _nan_passes,
+        _last_bad,
+        _absolute,
+        _weights_compared,
+        _hooks_left,
+        _own_size,
+        _sizes_compared,
+        _any_layer,
+    ],
 )
 
 
@@ -228,6 +262,20 @@ def _no_mask(words: Tensor, bits: int) -> Tensor:
     return _shifted(words, bits).flatten(0, 1)
 
 
+@mistake("shifted by one bit a field")
+def _short_shift(words: Tensor, bits: int) -> Tensor:
+    """You shift by the field's number, and field `i` starts at bit `i * bits`. Only the first weight of each word
+    would be right."""
+    return torch.stack([words >> field for field in range(32 // bits)], dim=1).flatten(0, 1) & (2**bits - 1)
+
+
+@mistake("columns mixed")
+def _fields_last(words: Tensor, bits: int) -> Tensor:
+    """You put the fields on the last axis and reshaped, which runs them along the rows. Each output would get other
+    outputs' weights. Stack them as `[word, field, out]`."""
+    return (_shifted(words, bits) & (2**bits - 1)).transpose(1, 2).reshape(-1, words.shape[1])
+
+
 UNPACK = Exercise(
     reference=unpack,
     examples=[
@@ -240,7 +288,7 @@ UNPACK = Exercise(
     draw=_draw_words,
     shown=lambda words, bits: {"words": _hex(words), "(shape)": str(list(words.shape)), "bits": bits},
     note="Words are in hexadecimal, with / between rows.",
-    mistakes=[_high_first, _interleaved, _sign_kept, _fixed_mask, _no_mask],
+    mistakes=[_high_first, _interleaved, _sign_kept, _fixed_mask, _no_mask, _short_shift, _fields_last],
 )
 
 
@@ -289,6 +337,27 @@ def _down_the_groups(qzeros: Tensor, bits: int, less_one: bool) -> Tensor:
     return unpack(pack_zero_points(zero_points(qzeros, bits, less_one), bits, False), bits)
 
 
+@mistake("reshaped, not transposed")
+def _reshaped(qzeros: Tensor, bits: int, less_one: bool) -> Tensor:
+    """You unpacked down the rows and reshaped. Once a group has two words, their fields come out in turn, and outputs
+    would get each other's zero points. Transpose before `unpack`, and again after."""
+    return _down_the_groups.function(qzeros, bits, less_one).reshape(len(qzeros), -1)
+
+
+@mistake("one added to the first field only")
+def _one_a_word(qzeros: Tensor, bits: int, less_one: bool) -> Tensor:
+    """Adding 1 to a word reaches only its lowest field. The weights of all the other outputs would stay one step too
+    high. Add a word that has a one in every field."""
+    return zero_points(qzeros + less_one, bits, False)
+
+
+@mistake("ones fixed at 8 bits")
+def _fixed_ones(qzeros: Tensor, bits: int, less_one: bool) -> Tensor:
+    """0x01010101 has a one in every field only at 8 bits. In a 4-bit model, every other output's weights would stay
+    one step too high. Build the word from `bits`."""
+    return zero_points(qzeros + 0x01010101 * less_one, bits, False)
+
+
 ZERO_POINTS = Exercise(
     reference=zero_points,
     examples=[
@@ -302,7 +371,16 @@ ZERO_POINTS = Exercise(
     draw=_draw_zero_points,
     shown=lambda qzeros, bits, less_one: {"qzeros": _hex(qzeros), "bits": bits, "less_one": less_one},
     note="Words are in hexadecimal, with / between groups.",
-    mistakes=[_still_less_one, _always_added, _added_after, _not_repaid, _down_the_groups],
+    mistakes=[
+        _still_less_one,
+        _always_added,
+        _added_after,
+        _not_repaid,
+        _down_the_groups,
+        _reshaped,
+        _one_a_word,
+        _fixed_ones,
+    ],
     uses=["unpack"],
 )
 
@@ -354,6 +432,13 @@ def _wrapped(q: Tensor, zeros: Tensor, scales: Tensor, g_idx: Tensor) -> Tensor:
     return (q - zeros[g_idx]) * scales.float()[g_idx]
 
 
+@mistake("one added twice")
+def _one_again(q: Tensor, zeros: Tensor, scales: Tensor, g_idx: Tensor) -> Tensor:
+    """These are the true zero points: `zero_points` has added the one back already. Every weight would be one step
+    too low."""
+    return dequantize(q, zeros.int() + 1, scales, g_idx)
+
+
 DEQUANTIZE = Exercise(
     reference=dequantize,
     examples=[
@@ -365,7 +450,7 @@ DEQUANTIZE = Exercise(
     draw=_draw_layer,
     run=_observe_weights,
     shown=_show_layer,
-    mistakes=[_in_input_order, _scaled_first, _wrapped],
+    mistakes=[_in_input_order, _scaled_first, _wrapped, _one_again],
 )
 
 
@@ -377,13 +462,19 @@ def _observe_rounding(answer: Callable[..., Any], weight: Tensor, *rest: Any) ->
 
 
 def _compensate(
-    weight: Tensor, factor: Tensor, scale: Tensor, zero: Tensor, bits: int, clamped: bool = True
+    weight: Tensor,
+    factor: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+    bits: int,
+    clamped: bool = True,
+    aim: Callable[[int, Tensor], Tensor] = lambda i, row: row,
 ) -> tuple[Tensor, Tensor]:
-    """Return the codes, and the weights as they stood when each was rounded."""
+    """Return the codes, and the weights as they stood when each was rounded. Errors are measured from `aim`."""
     weight, rows = weight.clone(), []
     for i, row in enumerate(weight):
         rows.append(round_to_nearest(row, scale, zero, bits) if clamped else (row / scale).round() + zero)
-        weight[i + 1 :] -= torch.outer(factor[i, i + 1 :] / factor[i, i], row - scale * (rows[-1] - zero))
+        weight[i + 1 :] -= torch.outer(factor[i, i + 1 :] / factor[i, i], aim(i, row) - scale * (rows[-1] - zero))
     return torch.stack(rows), weight
 
 
@@ -442,6 +533,27 @@ def _weight_changed(weight: Tensor, factor: Tensor, scale: Tensor, zero: Tensor,
     return codes
 
 
+@mistake("zero point left in the error")
+def _zero_left_in(weight: Tensor, factor: Tensor, scale: Tensor, zero: Tensor, bits: int) -> Tensor:
+    """A code stands for `scale * (q - zero)`, and you left out the `zero`. Every error would be many steps too large,
+    and would drive the later weights to the last level."""
+    return _compensate(weight, factor, scale, zero, bits, aim=lambda i, row: row - scale * zero)[0]
+
+
+@mistake("only one term divided")
+def _no_brackets(weight: Tensor, factor: Tensor, scale: Tensor, zero: Tensor, bits: int) -> Tensor:
+    """You divided only the rounded weight by `factor[i, i]`: the difference needs brackets. Even a weight that lies
+    exactly on a level would pass an error on."""
+    return _compensate(weight, factor, scale, zero, bits, aim=lambda i, row: row * factor[i, i])[0]
+
+
+@mistake("error measured from the original")
+def _from_original(weight: Tensor, factor: Tensor, scale: Tensor, zero: Tensor, bits: int) -> Tensor:
+    """You round the corrected row, but measure its error from the caller's `weight`. Each correction then counts as
+    an error, and the later inputs would undo it."""
+    return _compensate(weight, factor, scale, zero, bits, aim=lambda i, row: weight[i])[0]
+
+
 def _one_output(weights: list[float], factor: list[list[float]], scale: float = 1.0) -> Case:
     return torch.tensor(weights)[:, None], torch.tensor(factor), torch.tensor([scale]), torch.tensor([2.0]), 2
 
@@ -458,7 +570,17 @@ ROUND_WITH_COMPENSATION = Exercise(
     draw=_draw_rounding,
     run=_observe_rounding,
     shown=lambda *case: dict(zip(["weight", "factor", "scale", "zero", "bits"], case, strict=True)),
-    mistakes=[_nearest, _wrong_sign, _undivided, _unclamped, _not_codes, _weight_changed],
+    mistakes=[
+        _nearest,
+        _wrong_sign,
+        _undivided,
+        _unclamped,
+        _not_codes,
+        _weight_changed,
+        _zero_left_in,
+        _no_brackets,
+        _from_original,
+    ],
 )
 
 
@@ -504,6 +626,13 @@ def _remainder(hessian: Tensor, group_size: int) -> Tensor:
     return act_order_groups(hessian, 1) % group_size
 
 
+@mistake("both sorts descending")
+def _mirrored(hessian: Tensor, group_size: int) -> Tensor:
+    """Your result is back to front. Only the first `argsort` is descending: the second puts the inputs back in their
+    own order. The first input would be read with the last one's scale."""
+    return act_order_groups(hessian, group_size).flip(0)
+
+
 ACT_ORDER_GROUPS = Exercise(
     reference=act_order_groups,
     examples=[
@@ -512,7 +641,7 @@ ACT_ORDER_GROUPS = Exercise(
         (torch.tensor([1.0, 7.0, 2.0, 9.0, 4.0]).diag(), 2),
     ],
     draw=_draw_hessian,
-    mistakes=[_order_for_rank, _quietest_first, _left_sorted, _remainder],
+    mistakes=[_order_for_rank, _quietest_first, _left_sorted, _remainder, _mirrored],
 )
 
 EXERCISES = [FIRST_BAD_LAYER, UNPACK, ZERO_POINTS, DEQUANTIZE, ROUND_WITH_COMPENSATION, ACT_ORDER_GROUPS]
