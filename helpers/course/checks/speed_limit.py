@@ -6,12 +6,15 @@ import statistics
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache as memoized
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from helpers.course.checking import Case, Exercise, Unmet, mistake, require, unwatched
+from helpers.course.checking.compare import same
 from helpers.course.checks import props
 from helpers.course.short_decoder import ShortDecoder, attend, rotate
 from helpers.course.static_cache import Cache, StaticLayer, cache_shape, empty_cache, static_attention
@@ -45,6 +48,15 @@ def _traced(answer: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
     require(len(graphs) == 1, f"It was compiled {len(graphs)} times, where one graph should serve every call.")
 
 
+def _traced_if_right(observe: Callable[[Any], Any], answer: Callable[..., Any], reference: Callable[..., Any]) -> Any:
+    """Tracing is slow, and tells nothing more about an answer that is wrong in Python."""
+    in_python = observe(answer)
+    if not same(observe(reference), in_python, Exercise.tolerance):
+        return in_python
+    with _traced(answer) as compiled:
+        return observe(compiled)
+
+
 # median_seconds
 
 
@@ -65,6 +77,7 @@ class _Device:
 
     def __init__(self, durations: list[float]) -> None:
         self.durations, self.calls, self.now, self.queued = durations, 0, 100.0, 0.0
+        self.clock_read = False
 
     def action(self) -> None:
         require(self.calls < len(self.durations), "It called `action` more often than once, and then `repeats` times.")
@@ -75,12 +88,15 @@ class _Device:
         self.now, self.queued = self.now + self.queued, 0.0
 
     def clock(self) -> float:
+        self.clock_read = True
         return self.now
 
 
 def _observe_timing(answer: Callable[..., Any], durations: list[float]) -> dict[str, Any]:
     device = _Device(durations)
-    return {"seconds": answer(device.action, len(durations) - 1, device.clock, device.wait), "calls": device.calls}
+    seconds = answer(device.action, len(durations) - 1, device.clock, device.wait)
+    require(device.clock_read, "It never called `clock`. Read the time from that, and not from the `time` module.")
+    return {"seconds": seconds, "calls": device.calls}
 
 
 def _samples(action: Action, repeats: int, clock: Callable[[], float], wait: Action) -> list[float]:
@@ -120,13 +136,31 @@ def _mean(action: Action, repeats: int, clock: Callable[[], float], wait: Action
     return statistics.mean(_samples(action, repeats, clock, wait))
 
 
+@mistake("clock started once")
+def _started_once(action: Action, repeats: int, clock: Callable[[], float], wait: Action) -> float:
+    """Each of your samples includes all those before it, so the more you repeated, the slower the model would seem.
+    Read the start anew for each call."""
+    action()
+    wait()
+    return statistics.median(accumulate(_samples(action, repeats, clock, wait)))
+
+
+@mistake("upper middle for median")
+def _upper_middle(action: Action, repeats: int, clock: Callable[[], float], wait: Action) -> float:
+    """An even number of samples has two in the middle, and the median is halfway between them. Of two runs, you would
+    report the one that was interrupted. Use `statistics.median`."""
+    action()
+    wait()
+    return statistics.median_high(_samples(action, repeats, clock, wait))
+
+
 MEDIAN_SECONDS = Exercise(
     reference=median_seconds,
     examples=[([30.0, 2.0],), ([30.0, 2.0, 10.0, 3.0],), ([30.0, 1.0, 4.0, 2.0, 9.0],)],
     draw=lambda rng: ([50.0, *map(float, rng.sample(range(1, 30), rng.randint(1, 6)))],),
     run=_observe_timing,
     shown=lambda durations: {"seconds that each call takes": durations, "repeats": len(durations) - 1},
-    mistakes=[_cold, _unwaited, _leaked, _mean],
+    mistakes=[_cold, _unwaited, _leaked, _mean, _started_once, _upper_middle],
 )
 
 
@@ -156,9 +190,10 @@ def _counted(model: Any) -> int:
     return bytes_read(model) // model.dtype.itemsize
 
 
-@mistake("embedding table counted")
+@mistake("one table too many")
 def _whole_table(model: Any) -> int:
-    """A step looks up one row of an untied embedding table. Counting it all adds a gigabyte to Llama-3.1-8B."""
+    """An untied model comes out one table too large, which adds a gigabyte to Llama-3.1-8B. Either you count the
+    embedding table, of which a step looks up one row, or you add the head, which `parameters()` has already."""
     return sum(weight.nbytes for weight in model.parameters())
 
 
@@ -168,6 +203,14 @@ def _no_head(model: Any) -> int:
     return sum(weight.nbytes for weight in model.parameters()) - model.get_input_embeddings().weight.nbytes
 
 
+@mistake("tied table counted twice")
+def _tied_twice(model: Any) -> int:
+    """A tied table counts once, though `state_dict()` lists it under both of its names. You would add a fifth to
+    SmolLM2-135M."""
+    head = model.get_output_embeddings().weight
+    return bytes_read(model) + head.nbytes * (head is model.get_input_embeddings().weight)
+
+
 BYTES_READ = Exercise(
     reference=bytes_read,
     examples=[(tied, dtype, 32) for dtype in (torch.float32, torch.bfloat16) for tied in (True, False)],
@@ -175,7 +218,7 @@ BYTES_READ = Exercise(
     draws=8,
     run=lambda answer, *case: answer(_model(*case)),
     shown=lambda tied, dtype, vocab: {"tied": tied, "dtype": dtype, "embedding table": (vocab, 32)},
-    mistakes=[_always_fp32, _counted, _whole_table, _no_head],
+    mistakes=[_always_fp32, _counted, _whole_table, _no_head, _tied_twice],
 )
 
 
@@ -210,17 +253,36 @@ def _added(weights: float, step_bytes: float, tokens: int, bandwidth: float, flo
     return tokens / (step_bytes / bandwidth + 2 * weights * tokens / flops)
 
 
+@mistake("arithmetic for one token only")
+def _one_token(weights: float, step_bytes: float, tokens: int, bandwidth: float, flops: float) -> float:
+    """The tokens of a step share the reading, but each needs its own arithmetic. By your count, a prompt of any length
+    would take as long as one token."""
+    return tokens * speed_limit(weights, step_bytes, 1, bandwidth, flops)
+
+
+@mistake("the quicker of the two")
+def _quicker(weights: float, step_bytes: float, tokens: int, bandwidth: float, flops: float) -> float:
+    """A step must wait for both, so it takes the *larger* time. You would promise decoding the speed of prefill."""
+    return tokens / min(step_bytes / bandwidth, 2 * weights * tokens / flops)
+
+
+@mistake("steps counted, not tokens")
+def _steps(weights: float, step_bytes: float, tokens: int, bandwidth: float, flops: float) -> float:
+    """That is steps a second, and each step feeds `tokens`. Prefill would seem slower than decoding."""
+    return speed_limit(weights, step_bytes, tokens, bandwidth, flops) / tokens
+
+
 def _draw_limit(rng: random.Random) -> Case:
     weights = rng.randint(1, 80) * 1e8
-    machine = rng.randint(20, 90) * 1e9, rng.randint(2, 9) * 1e11
+    machine = rng.randint(20, 90) * 1e9, rng.randint(2, 9) * rng.choice([1e10, 1e11, 1e11])
     return weights, weights * rng.choice([1, 2, 4]), rng.choice([1, 2, 4, 64, 512]), *machine
 
 
 SPEED_LIMIT = Exercise(
     reference=speed_limit,
-    examples=[(1e9, 2e9, tokens, 2e10, 2e11) for tokens in (1, 4, 50)],
+    examples=[(1e9, 2e9, tokens, 2e10, 2e11) for tokens in (1, 4, 50)] + [(1e9, 5e8, 1, 1e11, 1e11)],
     draw=_draw_limit,
-    mistakes=[_read_each, _memory_only, _one_flop, _added],
+    mistakes=[_read_each, _memory_only, _one_flop, _added, _one_token, _quicker, _steps],
 )
 
 
@@ -240,11 +302,7 @@ def _observe_attention(answer: Callable[..., Any], start: int, new: int, slots: 
         result = function(queries, keys, values, layer, _FREQUENCIES)
         return {"result": result, "cached keys": held[0], "cached values": held[1]}
 
-    in_python = feed(answer)
-    if not traced:
-        return in_python
-    with _traced(answer) as compiled:
-        return feed(compiled)
+    return _traced_if_right(feed, answer, static_attention) if traced else feed(answer)
 
 
 @mistake("cache replaced, not written")
@@ -278,6 +336,32 @@ def _sliced(queries: Tensor, keys: Tensor, values: Tensor, layer: StaticLayer, f
     return static_attention(queries, keys, values, used, frequencies)
 
 
+@mistake("keys not rotated")
+def _keys_unrotated(queries: Tensor, keys: Tensor, values: Tensor, layer: StaticLayer, frequencies: Tensor) -> Tensor:
+    """You rotate the queries, but store the keys as they came. The model would take every earlier token to stand at
+    position 0."""
+    return static_attention(queries, rotate(keys, -layer.positions, frequencies), values, layer, frequencies)
+
+
+@mistake("one mask for every query")
+def _last_mask(queries: Tensor, keys: Tensor, values: Tensor, layer: StaticLayer, frequencies: Tensor) -> Tensor:
+    """Every query sees up to the last new token. Decoding would be right, but in prefill each token would read those
+    after it. The mask needs a row for each position."""
+    static_attention(queries, keys, values, layer, frequencies)
+    mask = torch.arange(layer.keys.shape[2]) <= layer.positions[-1]
+    return attend(rotate(queries, layer.positions, frequencies), layer.keys, layer.values, mask)
+
+
+@mistake("mask of floats")
+def _float_mask(queries: Tensor, keys: Tensor, values: Tensor, layer: StaticLayer, frequencies: Tensor) -> Tensor:
+    """A mask of floats is added to the scores, so its zeros hide nothing, and the model would attend to junk. Leave
+    it as booleans."""
+    static_attention(queries, keys, values, layer, frequencies)
+    mask = torch.arange(layer.keys.shape[2]) <= layer.positions[:, None]
+    queries = rotate(queries, layer.positions, frequencies)
+    return F.scaled_dot_product_attention(queries, layer.keys, layer.values, mask.float(), enable_gqa=True)
+
+
 STATIC_ATTENTION = Exercise(
     reference=static_attention,
     examples=[(1, 1, 3, False), (0, 2, 3, False), (2, 2, 4, False), (2, 1, 5, True)],
@@ -288,7 +372,7 @@ STATIC_ATTENTION = Exercise(
         "slots": slots,
         "traced": traced,
     },
-    mistakes=[_replaced, _unmasked, _unrotated, _sliced],
+    mistakes=[_replaced, _unmasked, _unrotated, _sliced, _keys_unrotated, _last_mask, _float_mask],
     lends=[rotate, attend, StaticLayer],
 )
 
@@ -317,11 +401,7 @@ def _observe_steps(answer: Callable[..., Any], first: list[int], end_id: int, tr
             said.append(tokens.clone())
         return {"tokens of three steps": torch.cat(said, dim=1), "last position": position}
 
-    in_python = decode(answer)
-    if not traced:
-        return in_python
-    with _traced(answer) as compiled:
-        return decode(compiled)
+    return _traced_if_right(decode, answer, decode_step) if traced else decode(answer)
 
 
 def _draw_steps(rng: random.Random) -> Case:
@@ -359,13 +439,21 @@ def _stuck(decoder: Any, tokens: Tensor, position: Tensor, cache: Cache, end_id:
     return decode_step(decoder, tokens, position, cache, end_id)[0], position
 
 
+@mistake("branches swapped")
+def _swapped(decoder: Any, tokens: Tensor, position: Tensor, cache: Cache, end_id: int) -> Any:
+    """`torch.where(condition, a, b)` takes `a` where the condition is true. Your running rows would repeat one token
+    for ever, and only those that had ended would go on."""
+    chosen, position = decode_step(decoder, tokens, position, cache, -1)
+    return torch.where(tokens == end_id, chosen, tokens), position
+
+
 DECODE_STEP = Exercise(
     reference=decode_step,
     examples=[([3], 0, False), ([3, 7], 7, False), ([5, 7], 7, True)],
     draw=_draw_steps,
     run=_observe_steps,
     shown=lambda first, end_id, traced: {"each row's first token": first, "end_id": end_id, "traced": traced},
-    mistakes=[_branched, _listed, _never_ends, _stuck],
+    mistakes=[_branched, _listed, _never_ends, _stuck, _swapped],
     lends=[StaticLayer],
 )
 
