@@ -128,6 +128,13 @@ def _start_read(decoder: ShortDecoder, ids: Tensor, start: Tensor, cache: Cache)
     return run_step(decoder, ids, torch.tensor(int(start)), cache)
 
 
+@mistake("rows counted, not tokens")
+def _one_position(decoder: ShortDecoder, ids: Tensor, start: Tensor, cache: Cache) -> Tensor:
+    """You made one position for all the new tokens: `len(ids)` is the number of rows, which is 1. The package could
+    decode, and never prefill. The length is `ids.shape[1]`."""
+    return decoder(ids, [StaticLayer(keys, values, start[None]) for keys, values in cache])
+
+
 RUN_STEP = Exercise(
     reference=run_step,
     examples=[([[3, 7]], False), ([[3, 7], [1]], False), ([[5], [4, 1], [9] * (SLOTS - 3)], True)],
@@ -135,7 +142,7 @@ RUN_STEP = Exercise(
     draws=8,
     run=_observe_step,
     shown=lambda pieces, exported: {"ids of each call": _Words(pieces), "exported first": exported},
-    mistakes=[_from_zero, _cache_copied, _length_frozen, _start_read],
+    mistakes=[_from_zero, _cache_copied, _length_frozen, _start_read, _one_position],
     lends=[ShortDecoder, StaticLayer],
 )
 
@@ -296,6 +303,14 @@ def _first_only(manifest: Manifest, here: Manifest) -> set[str]:
     return set(sorted(mismatches(manifest, here), reverse=True)[:1])
 
 
+@mistake("sets compared like numbers")
+def _superset(manifest: Manifest, here: Manifest) -> set[str]:
+    """For sets, `a > b` is not the opposite of `a <= b`: both are false when each has something that the other lacks.
+    A package would get past you onto a CPU that has other features than it needs. Ask `not a <= b`."""
+    holds_all = set(manifest.get("cpu_features", [])) > set(here["cpu_features"])
+    return mismatches(manifest, here) - (set() if holds_all else {"cpu_features"})
+
+
 MISMATCHES = Exercise(
     reference=mismatches,
     examples=[
@@ -305,12 +320,13 @@ MISMATCHES = Exercise(
         (_built_on(features="avx2"), _machine()),
         (_built_on(features="avx2 avx512_f fma"), _machine()),
         (_built_on(features="fma avx2"), _machine()),
+        (_built_on(features="avx2 avx512_f"), _machine()),
         (_built_on("2.11.0", "darwin-arm64", "neon"), _machine()),
         ({"format_version": 2}, _machine()),
     ],
     draw=_draw_machines,
     draws=40,
-    mistakes=[_same_cpu, _backwards, _tag_compared, _format_last, _first_only],
+    mistakes=[_same_cpu, _backwards, _tag_compared, _format_last, _first_only, _superset],
 )
 
 
@@ -393,6 +409,13 @@ def _any_dtype(ids: Tensor, start: int, manifest: Manifest) -> Tensor:
     return ids.contiguous()
 
 
+@mistake("only the first position checked")
+def _first_position(ids: Tensor, start: int, manifest: Manifest) -> Tensor:
+    """You make sure that the first token fits, and not the last. A long prompt would run off the end of the cache.
+    The number of tokens is `ids.shape[1]`: `len(ids)` is 1."""
+    return guard_inputs(ids, start, manifest | {"max_length": manifest["max_length"] + ids.numel() - 1})
+
+
 GUARD_INPUTS = Exercise(
     reference=guard_inputs,
     examples=[
@@ -417,7 +440,7 @@ GUARD_INPUTS = Exercise(
         "start": start,
         "manifest": manifest,
     },
-    mistakes=[_not_contiguous, _start_forgotten, _last_slot, _batch_allowed, _any_dtype],
+    mistakes=[_not_contiguous, _start_forgotten, _last_slot, _batch_allowed, _any_dtype, _first_position],
 )
 
 
@@ -526,6 +549,13 @@ def _overflows(package: Any, manifest: Manifest, prompt: list[int], limit: int, 
     return reply
 
 
+@mistake("last token dropped when the cache fills")
+def _one_short(package: Any, manifest: Manifest, prompt: list[int], limit: int, stop_ids: set[int]) -> list[int]:
+    """The call that fills the cache still chooses a token, which needs no slot, and you threw it away. The longest
+    prompt that fits would get an empty reply."""
+    return generate_from(package, manifest, prompt, limit, stop_ids)[: manifest["max_length"] - len(prompt)]
+
+
 GENERATE_FROM = Exercise(
     reference=generate_from,
     examples=[
@@ -539,7 +569,7 @@ GENERATE_FROM = Exercise(
     draw=_draw_loop,
     run=_observe_loop,
     shown=lambda *case: dict(zip(["max_length", "prompt", "max_new_tokens", "stop_ids"], case, strict=True)),
-    mistakes=[_start_by_one, _fed_again, _cache_dropped, _never_stops, _overflows],
+    mistakes=[_start_by_one, _fed_again, _cache_dropped, _never_stops, _overflows, _one_short],
     uses=["guard_inputs"],
     lends=[empty_cache],
 )
@@ -623,6 +653,36 @@ def _nothing_to_feed(package: Any, manifest: Manifest, cache: Cache, held: list[
     return forward_for_generate(package, manifest, cache, held, input_ids)
 
 
+@mistake("cache never reused")
+def _never_reused(package: Any, manifest: Manifest, cache: Cache, held: list[int], input_ids: Tensor) -> Any:
+    """You always feed from position 0, so every token recomputes the whole text. Do you update `held` before you
+    compare with it, or compare a list with a tensor?"""
+    held.clear()
+    return forward_for_generate(package, manifest, cache, held, input_ids)
+
+
+@mistake("old text left in held")
+def _held_extended(package: Any, manifest: Manifest, cache: Cache, held: list[int], input_ids: Tensor) -> Any:
+    """When a new text begins, you add it to the old one in `held`. Nothing matches after that, so from the second
+    question on, every token would recompute the whole text. Use `held[:] = tokens`."""
+    before = list(held)
+    output = forward_for_generate(package, manifest, cache, held, input_ids)
+    if held[:-1][: len(before)] != before:
+        held[:0] = before
+    return output
+
+
+@mistake("only the last token fed")
+def _last_token(package: Any, manifest: Manifest, *rest: Any) -> Any:
+    """You take it that only one token follows those that are held. A chat's next turn adds many, and the model would
+    never read the new question."""
+
+    def last_only(ids: Tensor, start: Tensor, cache: Cache) -> Tensor:
+        return package(ids[:, -1:] if start else ids, start, cache)
+
+    return forward_for_generate(last_only, manifest, *rest)
+
+
 FORWARD_FOR_GENERATE = Exercise(
     reference=forward_for_generate,
     examples=[
@@ -636,7 +696,7 @@ FORWARD_FOR_GENERATE = Exercise(
     draws=7,
     run=_observe_generate,
     shown=lambda prompts: {"prompts, one generate() each": _Words(prompts), "max_new_tokens": 2},
-    mistakes=[_by_length, _held_rebound, _no_seq_axis, _nothing_to_feed],
+    mistakes=[_by_length, _held_rebound, _no_seq_axis, _nothing_to_feed, _never_reused, _held_extended, _last_token],
     uses=["guard_inputs"],
 )
 
