@@ -71,12 +71,34 @@ def _places(rows: list[Any], rank: int, world_size: int) -> list[Any]:
     return list(range(rank, len(rows), world_size))
 
 
+@mistake("stop for step")
+def _one_colon(rows: list[Any], rank: int, world_size: int) -> list[Any]:
+    """With one colon, `world_size` is where the slice stops. Only the first few prompts of the file would be answered.
+    A step comes after a second colon."""
+    return rows[rank:world_size]
+
+
+@mistake("equal rows kept together")
+def _by_value(rows: list[Any], rank: int, world_size: int) -> list[Any]:
+    """`rows.index(row)` finds the first equal row, and not this one. All the copies of a prompt would go to one
+    process, and their answers be gathered into the wrong places."""
+    return [row for row in rows if rows.index(row) % world_size == rank]
+
+
 SHARD = Exercise(
     reference=shard,
-    examples=[(list("abcd"), 2), (list("abcde"), 2), (list("ab"), 3), ([7, 2, 4, 9], 3), (list("aab"), 1), ([], 2)],
+    examples=[
+        (list("abcd"), 2),
+        (list("abcde"), 2),
+        (list("ab"), 3),
+        ([7, 2, 4, 9], 3),
+        (list("aab"), 1),
+        (list("aab"), 2),
+        ([], 2),
+    ],
     draw=lambda rng: (_letters(rng, rng.randint(1, 11)), rng.randint(2, 5)),
     run=_every_shard,
-    mistakes=[_padded, _tail_dropped, _blocks, _rank_ignored, _places],
+    mistakes=[_padded, _tail_dropped, _blocks, _rank_ignored, _places, _one_colon, _by_value],
 )
 
 
@@ -127,11 +149,18 @@ def _sorted(shards: list[list[Any]]) -> list[Any]:
     return sorted(gather(shards))
 
 
+@mistake("empty strings as filler")
+def _filled_with_text(shards: list[list[Any]]) -> list[Any]:
+    """You evened out the shards with "", which can't be told from an empty answer. The output would have more rows
+    than the input."""
+    return [answer for turn in zip_longest(*shards, fillvalue="") for answer in turn]
+
+
 GATHER = Exercise(
     reference=gather,
     examples=[_dealt("ABCD", 2), _dealt("ABCDE", 2), _dealt("BA", 3), _dealt(["C", "", "A"], 2), _dealt("", 2)],
     draw=lambda rng: _dealt(rng.choices([*"ABCDEF", ""], k=rng.randint(1, 11)), rng.randint(1, 5)),
-    mistakes=[_concatenated, _zipped, _filled, _truthy, _sorted],
+    mistakes=[_concatenated, _zipped, _filled, _truthy, _sorted, _filled_with_text],
 )
 
 
@@ -180,11 +209,25 @@ def _only_once(prompts: list[list[int]]) -> list[int]:
     return [min(count, 1) for count in count_copies(prompts)]
 
 
+@mistake("no copy ever found")
+def _never_counted(prompts: list[list[int]]) -> list[int]:
+    """Every count is 0, so ten copies of a prompt would give one sample ten times. Is the prompt itself ever counted?
+    `Counter.update(prompt)` counts its ids, one by one."""
+    return [0] * len(prompts)
+
+
+@mistake("ids run together")
+def _digits_joined(prompts: list[list[int]]) -> list[int]:
+    """You joined the ids with nothing between them, so 3, 7 counts as a copy of 37. Adding one prompt to the file could
+    change the answer to another. Use a tuple as the key."""
+    return count_copies([[int("".join(map(str, prompt)))] for prompt in prompts])
+
+
 COUNT_COPIES = Exercise(
     reference=count_copies,
     examples=[([[3, 7], [3, 7]],), ([[3, 7], [5], [3, 7], [3, 7]],), ([[3, 7], [7, 3], [37], [3]],), ([],)],
     draw=_draw_prompts,
-    mistakes=[_whole_list, _from_one, _neighbours, _only_once],
+    mistakes=[_whole_list, _from_one, _neighbours, _only_once, _never_counted, _digits_joined],
 )
 
 
@@ -198,18 +241,21 @@ def _hash_elsewhere(value: object) -> int:
     return builtins.hash(("another process", value) if re.search("['\"]", repr(value)) else value)
 
 
-def _seeds_agree(answer: Callable[..., Any], first: Arguments, second: Arguments) -> dict[str, str]:
+def _seeds_agree(answer: Callable[..., Any], first: Arguments, second: Arguments, crowd: int = 0) -> dict[str, str]:
     here = answer(*first)
     with rebound(getattr(inspect.unwrap(answer), "__globals__", {}), {"hash": _hash_elsewhere}):
         there = answer(*second)
     for seed in (here, there):
         require(isinstance(seed, Integral), f"The seed should be an int, and yours is of type {type(seed).__name__}.")
         require(0 <= seed < 2**64, f"The seed should be from 0 to 2**64 - 1, and yours is {seed}. Keep fewer bytes.")
+    repeats = crowd - len({answer(0, [token], 0) for token in range(crowd)})
+    require(repeats <= 2, f"Of those prompts, {repeats} got the seed of an earlier one. Keep more bytes: up to 8 fit.")
     return {"seeds": "the same" if here == there else "different"}
 
 
-def _show_calls(first: Arguments, second: Arguments) -> dict[str, Any]:
-    return {"one process calls it with": first, "another calls it with": second}
+def _show_calls(first: Arguments, second: Arguments, crowd: int = 0) -> dict[str, Any]:
+    more = {"and then with the prompts": f"[0] to [{crowd - 1}]"} if crowd else {}
+    return {"one process calls it with": first, "another calls it with": second, **more}
 
 
 def _draw_calls(rng: random.Random) -> Case:
@@ -276,6 +322,7 @@ REQUEST_SEED = Exercise(
         ((0, [3, 7], 1), (1, [3, 7], 0)),
         ((0, [3, 7], 0), (0, [7, 3], 0)),
         ((0, [1, 23], 0), (0, [12, 3], 0)),
+        ((0, [3, 7], 0), (0, [3, 8], 0), 2000),
     ],
     draw=_draw_calls,
     draws=32,
@@ -315,6 +362,8 @@ def _watch_arrivals(answer: Callable[..., Any], arrivals: list[tuple[int, str]])
     answers = answer(one_at_a_time())
     require(isinstance(answers, Iterable), "It should yield the answers, and it gave nothing to loop over.")
     seen = [(text, len(arrived)) for text in islice(answers, 2 * len(arrivals) + 1)]
+    for text, _ in seen:
+        require(isinstance(text, str), f"It should yield each answer by itself, as a string, and it gave {text!r}.")
     return {"answers": [text for text, _ in seen], "timing": [count for _, count in seen]}
 
 
@@ -367,6 +416,13 @@ def _gap_closed(arrivals: Arrivals) -> Iterator[str]:
     yield from (answer for _, answer in sorted(record)[written:])
 
 
+@mistake("an empty answer taken for none")
+def _stuck_at_empty(arrivals: Arrivals) -> Iterator[str]:
+    """An empty string is false, so you go on waiting for a row that has arrived. One empty reply would hold back the
+    rest of the file for ever. Ask whether the row is `in` the dict."""
+    return in_order((row, answer) for row, answer in arrivals if answer)
+
+
 IN_ORDER = Exercise(
     reference=in_order,
     examples=[
@@ -380,7 +436,7 @@ IN_ORDER = Exercise(
     draw=_draw_arrivals,
     run=_watch_arrivals,
     note="The timing says how many arrivals had been read when each answer was yielded.",
-    mistakes=[_as_they_come, _at_the_end, _one_at_a_time, _gap_closed],
+    mistakes=[_as_they_come, _at_the_end, _one_at_a_time, _gap_closed, _stuck_at_empty],
 )
 
 
@@ -453,6 +509,13 @@ def _joined(count: int, logs: list[str]) -> list[int]:
     return rows_left(count, ["".join(logs)])
 
 
+@mistake("in a set's order")
+def _unsorted(count: int, logs: list[str]) -> list[int]:
+    """A set has no order, though small numbers often come out rising. A resumed job could leave its first row until
+    last, and all the others would wait to be written. Use `sorted`."""
+    return list(set(rows_left(count, logs)))
+
+
 ROWS_LEFT = Exercise(
     reference=rows_left,
     examples=[
@@ -463,10 +526,11 @@ ROWS_LEFT = Exercise(
         (2, [_log(0, 1)[:-1]]),
         (2, [_log(1), _log(0)]),
         (2, []),
+        (9, [_log(0, 2, 4, 6), _log(3, 5, 7)]),
     ],
     draw=_draw_logs,
     shown=lambda count, logs: {"count": count, **{f"logs[{rank}]": log for rank, log in enumerate(logs)}},
-    mistakes=[_torn_parsed, _unended_trusted, _lines_counted, _after_highest, _last_dropped, _joined],
+    mistakes=[_torn_parsed, _unended_trusted, _lines_counted, _after_highest, _last_dropped, _joined, _unsorted],
 )
 
 EXERCISES = [SHARD, GATHER, COUNT_COPIES, REQUEST_SEED, IN_ORDER, ROWS_LEFT]
