@@ -53,12 +53,26 @@ def _block_start(table: list[int], position: int, block_size: int) -> int:
     return table[position // block_size] * block_size
 
 
+@mistake("position for offset")
+def _whole_position(table: list[int], position: int, block_size: int) -> int:
+    """You go the whole `position` into the block, and should go only `position % block_size`. From its second block
+    on, a request would write into blocks that aren't its own."""
+    return table[position // block_size] * block_size + position
+
+
+@mistake("entry and offset swapped")
+def _swapped(table: list[int], position: int, block_size: int) -> int:
+    """The quotient says which entry of the table to read, and the remainder how far into that block to go. The other
+    way round, a request would run off the end of its table within a few tokens."""
+    return table[position % block_size] * block_size + position // block_size
+
+
 SLOT_OF = Exercise(
     reference=slot_of,
     examples=[([5, 2], 1, 4), ([5, 2], 6, 4), ([5, 2], 4, 4), ([5, 2], 3, 4), ([0, 7, 3], 40, 16)],
     draw=_draw_slot,
     draws=40,
-    mistakes=[_no_table, _contiguous, _unscaled, _block_start],
+    mistakes=[_no_table, _contiguous, _unscaled, _block_start, _whole_position, _swapped],
 )
 
 
@@ -118,6 +132,13 @@ def _gathered_first(pool: Tensor, table: list[int], cached: int, new: Tensor, bl
     return before
 
 
+@mistake("new vectors lost")
+def _never_stored(pool: Tensor, table: list[int], cached: int, new: Tensor, block_size: int) -> Tensor:
+    """The new vectors are in neither the pool nor the result. `pool[:, slots]` is a copy, so a second index writes to
+    that copy: assign in one step. The model would attend to what the block's last owner left."""
+    return pool[:, [slot_of(table, position, block_size) for position in range(cached + new.shape[1])]]
+
+
 STORE_AND_GATHER = Exercise(
     reference=store_and_gather,
     examples=[
@@ -129,7 +150,7 @@ STORE_AND_GATHER = Exercise(
     draw=_draw_storing,
     run=_observe_storing,
     note="Each row of a grid is one slot, or one token.",
-    mistakes=[_on_a_copy, _from_zero, _whole_blocks, _gathered_first],
+    mistakes=[_on_a_copy, _from_zero, _whole_blocks, _gathered_first, _never_stored],
     uses=["slot_of"],
 )
 
@@ -279,6 +300,20 @@ def _every_equal_block(cached: list[int], prompt: list[int], block_size: int) ->
     return block_size * sum(cached[at : at + block_size] == prompt[at : at + block_size] for at in starts)
 
 
+@mistake("tokens matched past a difference")
+def _every_equal_token(cached: list[int], prompt: list[int], block_size: int) -> int:
+    """You count every place where the ids agree, and should stop at the first where they don't. A request would be
+    given the keys of another user's words in place of its own."""
+    return sum(old == new for old, new in zip(cached, prompt[:-1], strict=False)) // block_size * block_size
+
+
+@mistake("one token always held back")
+def _always_one_less(cached: list[int], prompt: list[int], block_size: int) -> int:
+    """You take one off the common prefix even when the prompt goes on past it. Only the prompt's own last token must
+    be fed. A system message that ends with a block would have that block computed again for each user."""
+    return max(0, reusable_prefix(cached, [*prompt, -1]) - 1) // block_size * block_size
+
+
 SHAREABLE_PREFIX = Exercise(
     reference=shareable_prefix,
     examples=[
@@ -291,7 +326,7 @@ SHAREABLE_PREFIX = Exercise(
     ],
     draw=_draw_prompts,
     draws=40,
-    mistakes=[_partial_block, _in_blocks, _whole_prompt, _every_equal_block],
+    mistakes=[_partial_block, _in_blocks, _whole_prompt, _every_equal_block, _every_equal_token, _always_one_less],
 )
 
 
@@ -434,6 +469,39 @@ def _shares_first(request: Request, running: Requests, allocator: BlockAllocator
     return False
 
 
+@mistake("cached counted in blocks")
+def _cached_in_blocks(request: Request, running: Requests, allocator: BlockAllocator, block_size: int) -> bool:
+    """You set `request.cached` to the number of shared blocks, and it counts tokens. The decoder would compute most
+    of the shared prefix again."""
+    admitted = admit(request, running, allocator, block_size)
+    request.cached //= block_size
+    return admitted
+
+
+@mistake("last of a tie")
+def _last_tie(request: Request, running: Requests, allocator: BlockAllocator, block_size: int) -> bool:
+    """Of equal offers you take the last, and should take the first. The replies would be right, but newcomers would
+    keep a later copy of the system message in the pool, where all could share the oldest."""
+    return admit(request, running[::-1], allocator, block_size)
+
+
+@mistake("table cut by tokens")
+def _cut_by_tokens(request: Request, running: Requests, allocator: BlockAllocator, block_size: int) -> bool:
+    """`shareable_prefix` counts tokens, and you took that many blocks. The newcomer would write its own tokens over
+    those of a request that is still running. Divide by `block_size`."""
+    trial = deepcopy(request)
+    admit(trial, running, _Pool(running, 99), block_size)
+    shared = trial.table[: trial.cached // block_size]
+    taken = next((other.table[: trial.cached] for other in running if other.table[: len(shared)] == shared), [])
+    missing = len(trial.table) - len(taken)
+    if not allocator.can_allocate(missing):
+        return False
+    for block in taken:
+        allocator.share(block)
+    request.table, request.cached = taken + [allocator.allocate() for _ in range(missing)], trial.cached
+    return True
+
+
 _A = _running("A", [1, 2, 3, 4, 5], [0, 1])
 _BOOKS = (
     '"new" is any block that was free. A block is miscounted when its holders, as the allocator knows them, '
@@ -457,7 +525,16 @@ ADMIT = Exercise(
     run=_observe_admission,
     shown=_show_admission,
     note=_BOOKS,
-    mistakes=[_never_shares, _uncounted, _unfed_shared, _cached_unset, _shares_first],
+    mistakes=[
+        _never_shares,
+        _uncounted,
+        _unfed_shared,
+        _cached_unset,
+        _shares_first,
+        _cached_in_blocks,
+        _last_tie,
+        _cut_by_tokens,
+    ],
     uses=["shareable_prefix"],
     lends=[Request],
 )
@@ -487,11 +564,13 @@ def _retire(running: Requests, allocator: BlockAllocator) -> None:
         _evict(request, running, allocator)
 
 
-def _make_room(running: Requests, allocator: BlockAllocator, block_size: int, victim: int = -1) -> Requests:
+def _make_room(
+    running: Requests, allocator: BlockAllocator, block_size: int, victim: int = -1, spare: int = 0
+) -> Requests:
     """Give a block to each request that has outgrown its table, and return those that were preempted for it."""
 
     def outgrown() -> Requests:
-        return [request for request in running if len(request.tokens) > len(request.table) * block_size]
+        return [request for request in running if len(request.tokens) + spare > len(request.table) * block_size]
 
     preempted: Requests = []
     while not allocator.can_allocate(len(outgrown())):
@@ -577,6 +656,24 @@ def _stale(waiting: Requests, running: Requests, allocator: BlockAllocator, batc
         request.cached = before.get(request, 0)
 
 
+@mistake("refused request lost")
+def _lost(waiting: Requests, running: Requests, allocator: BlockAllocator, batch_size: int, block_size: int) -> None:
+    """You take a request off the queue before you know that it fits. If it doesn't, it is in neither list, and its
+    user would never get a reply."""
+    schedule(waiting, running, allocator, batch_size, block_size)
+    if len(running) < batch_size:
+        del waiting[:1]
+
+
+@mistake("a block too early")
+def _early(waiting: Requests, running: Requests, allocator: BlockAllocator, batch_size: int, block_size: int) -> None:
+    """Tokens that exactly fill their table need no new block yet. You would keep others waiting, or preempt them, for
+    a block that may never be used."""
+    _retire(running, allocator)
+    waiting[:0] = _make_room(running, allocator, block_size, spare=1)
+    schedule(waiting, running, allocator, batch_size, block_size)
+
+
 _ROOMY, _FULL = _running("A", [1, 2], [0]), _running("A", [1, 2, 3], [0])
 _DONE = _running("B", [4, 5], [1], finished=True)
 
@@ -597,7 +694,7 @@ SCHEDULE = Exercise(
     run=_observe_step,
     shown=_show_step,
     note=_BOOKS,
-    mistakes=[_static, _leak, _oldest, _to_back, _jumped, _stale],
+    mistakes=[_static, _leak, _oldest, _to_back, _jumped, _stale, _lost, _early],
     uses=["admit"],
     lends=[Request],
 )
