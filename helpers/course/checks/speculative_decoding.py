@@ -64,6 +64,13 @@ def _not_at_zero(tokens: list[int], match_length: int, most: int) -> list[int]:
     return prompt_lookup(tokens[1:], match_length, most)
 
 
+@mistake("most taken for an index")
+def _most_as_stop(tokens: list[int], match_length: int, most: int) -> list[int]:
+    """Your slice stops at index `most`, and should stop `most` tokens after it starts. Past a prompt's first few
+    words, every draft would be empty."""
+    return next((tokens[end:most] for end in reversed(_match_ends(tokens, match_length))), [])
+
+
 PROMPT_LOOKUP = Exercise(
     reference=prompt_lookup,
     examples=[
@@ -76,7 +83,7 @@ PROMPT_LOOKUP = Exercise(
     ],
     draw=lambda rng: (rng.choices([1, 2, 3], k=rng.randint(1, 14)), rng.randint(1, 3), rng.randint(1, 4)),
     draws=60,
-    mistakes=[_itself, _earliest, _from_the_match, _one_token, _not_at_zero],
+    mistakes=[_itself, _earliest, _from_the_match, _one_token, _not_at_zero, _most_as_stop],
 )
 
 
@@ -120,12 +127,19 @@ def _wrong_kept(draft: list[int], best: list[int]) -> list[int]:
     return (draft + best[-1:])[: len(verify_greedy(draft, best))]
 
 
+@mistake("replacement from the end of best")
+def _last_of_best(draft: list[int], best: list[int]) -> list[int]:
+    """After a rejection you take the last entry of `best`, which follows the whole draft. The reply would skip words.
+    Take the entry at the place of the disagreement."""
+    return verify_greedy(draft, best)[:-1] + best[-1:]
+
+
 VERIFY_GREEDY = Exercise(
     reference=verify_greedy,
     examples=[([5, 6], [5, 9, 7]), ([5, 6], [5, 6, 7]), ([5, 6], [9, 6, 7]), ([5, 6, 7], [5, 9, 7, 8]), ([], [5])],
     draw=_draw_verdict,
     draws=40,
-    mistakes=[_accepted_only, _no_bonus, _all_matches, _wrong_kept],
+    mistakes=[_accepted_only, _no_bonus, _all_matches, _wrong_kept, _last_of_best],
 )
 
 
@@ -222,6 +236,24 @@ def _one_by_one(model: CachedModel, tokens: list[int], draft: list[int]) -> list
     return settled
 
 
+@mistake("only the newest token fed")
+def _newest_only(model: CachedModel, tokens: list[int], draft: list[int]) -> list[int]:
+    """You take it that the cache lacks just one token. At the first pass it lacks them all, so the model would never
+    read the prompt. Feed `tokens[len(model.ids) :]`."""
+    settled = _verified(model, model.ids + tokens[-1:], draft)
+    model.crop(len(tokens) + len(settled) - 1)
+    return settled
+
+
+@mistake("crop given the number to remove")
+def _crop_by_count(model: CachedModel, tokens: list[int], draft: list[int]) -> list[int]:
+    """`crop` takes the number of tokens to keep, and you gave it the number that were rejected. Nearly the whole text
+    would be computed again at every pass."""
+    settled = _verified(model, tokens, draft)
+    model.crop(len(draft) + 1 - len(settled))
+    return settled
+
+
 _PROMPT = [3, 7]
 _SAID = _continuation(_PROMPT, 10) or []
 
@@ -242,7 +274,7 @@ SPECULATE = Exercise(
     draw=_draw_pass,
     run=_observe_pass,
     shown=lambda cached, tokens, draft: {"model.ids at first": tokens[:cached], "tokens": tokens, "draft": draft},
-    mistakes=[_no_rollback, _one_too_many, _all_rolled_back, _fed_again, _one_by_one],
+    mistakes=[_no_rollback, _one_too_many, _all_rolled_back, _fed_again, _one_by_one, _newest_only, _crop_by_count],
     uses=["verify_greedy"],
 )
 
@@ -333,6 +365,24 @@ def _stale_draft(model: CachedModel, prompt: list[int], limit: int, stop_ids: se
     return generate_with_drafts(model, prompt, limit, stop_ids, lambda _: propose(prompt))
 
 
+@mistake("limit missed at an end token")
+def _late_end(model: CachedModel, prompt: list[int], limit: int, stop_ids: set[int], propose: Propose) -> list[int]:
+    """When a pass holds an end token, you return all before it, even past `max_new_tokens`. Now and then a reply would
+    be longer than was asked for. Test the limit at each token."""
+    reply = _until_end(model, prompt, limit, stop_ids, propose)
+    return reply[:limit] if stop_ids.isdisjoint(reply) else _before_end(reply, stop_ids)
+
+
+@mistake("only the inner loop ended")
+def _inner_break(model: CachedModel, prompt: list[int], limit: int, stop_ids: set[int], propose: Propose) -> list[int]:
+    """At an end token you leave the loop over tokens, and the loop over passes goes on. No reply could end before its
+    limit. Use `return`, not `break`."""
+    reply: list[int] = []
+    while len(reply) < limit:
+        reply += _before_end(speculate(model, prompt + reply, propose(prompt + reply)), stop_ids)
+    return reply[:limit]
+
+
 GENERATE_WITH_DRAFTS = Exercise(
     reference=generate_with_drafts,
     examples=[
@@ -347,7 +397,7 @@ GENERATE_WITH_DRAFTS = Exercise(
     draws=12,
     run=_observe_reply,
     shown=_show_reply,
-    mistakes=[_overshoots, _last_only, _counts_passes, _stale_draft],
+    mistakes=[_overshoots, _last_only, _counts_passes, _stale_draft, _late_end, _inner_break],
     uses=["speculate"],
 )
 
@@ -402,6 +452,13 @@ def _threshold(target: Tensor, drafted: Tensor, token: int) -> float:
     return float(target[token] >= drafted[token])
 
 
+@mistake("softmax of probabilities")
+def _as_logits(target: Tensor, drafted: Tensor, token: int) -> float:
+    """These are probabilities already, and another softmax makes them nearly equal. A token that the model rules out
+    would often be kept."""
+    return acceptance_probability(target.softmax(dim=-1), drafted.softmax(dim=-1), token)
+
+
 _TARGET, _DRAFTED = torch.tensor([0.5, 0.3, 0.2]), torch.tensor([0.2, 0.2, 0.6])
 _CERTAIN = torch.tensor([0.0, 1.0, 0.0])
 
@@ -410,7 +467,7 @@ ACCEPTANCE_PROBABILITY = Exercise(
     examples=[(_TARGET, _DRAFTED, 2), (_TARGET, _DRAFTED, 0), (_TARGET, _CERTAIN, 1), (_CERTAIN, _DRAFTED, 0)],
     draw=_draw_acceptance,
     draws=40,
-    mistakes=[_upside_down, _uncapped, _target_only, _threshold],
+    mistakes=[_upside_down, _uncapped, _target_only, _threshold, _as_logits],
 )
 
 
@@ -446,6 +503,28 @@ def _nan(target: Tensor, drafted: Tensor) -> Tensor:
     return owed / owed.sum()
 
 
+@mistake("softmax to normalise")
+def _softmaxed(target: Tensor, drafted: Tensor) -> Tensor:
+    """Softmax is for logits, and gives a share even to a token that is owed 0. The replacement would be drawn almost
+    evenly from the whole vocabulary. Divide by the sum."""
+    return target if torch.equal(target, drafted) else (target - drafted).clamp(min=0).softmax(dim=-1)
+
+
+@mistake("all zeros")
+def _zeros(target: Tensor, drafted: Tensor) -> Tensor:
+    """When the two agree you return zeros, from which nothing can be drawn. A good draft would crash the sampler, once
+    in a long while. Return `target` then."""
+    return leftover(target, drafted) * (target != drafted).any()
+
+
+@mistake("summed before clamping")
+def _summed_first(target: Tensor, drafted: Tensor) -> Tensor:
+    """Both add up to 1, so their differences add up to 0, but for rounding. You would either find nothing owed, or
+    divide by next to nothing. Clamp first, and then sum."""
+    total = (target - drafted).sum()
+    return (target - drafted).clamp(min=0) / total if total else target
+
+
 def _draw_leftover(rng: random.Random) -> Case:
     target, drafted = _draw_pair(rng)
     return target, target if rng.random() < 0.15 else drafted
@@ -456,7 +535,7 @@ LEFTOVER = Exercise(
     examples=[(_TARGET, _DRAFTED), (_TARGET, _CERTAIN), (_DRAFTED, _TARGET), (_TARGET, _TARGET)],
     draw=_draw_leftover,
     draws=40,
-    mistakes=[_target_again, _unnormalised, _absolute, _nan],
+    mistakes=[_target_again, _unnormalised, _absolute, _nan, _softmaxed, _zeros, _summed_first],
 )
 
 
@@ -539,6 +618,21 @@ def _not_strict(draft: list[int], drafted: Tensor, target: Tensor, dice: list[fl
     return verify_sampled(draft, drafted, target, [die - 1e-6 for die in dice], draw)
 
 
+@mistake("rejected token kept")
+def _rejected_kept(draft: list[int], drafted: Tensor, target: Tensor, dice: list[float], draw: Draw) -> list[int]:
+    """You keep the rejected token, and put its replacement after it. The reply would have two words where one belongs,
+    the first of them one that the model had turned down."""
+    *accepted, drawn = verify_sampled(draft, drafted, target, dice, draw)
+    return [*draft[: len(accepted) + 1], drawn]
+
+
+@mistake("last token drawn a row early")
+def _row_early(draft: list[int], drafted: Tensor, target: Tensor, dice: list[float], draw: Draw) -> list[int]:
+    """After a perfect draft you draw from the row of its last token, and `target` has one more row than that. The
+    model would choose twice for one place, and often say a word twice."""
+    return verify_sampled(draft, drafted, torch.cat([target[:-1], target[len(draft) - 1][None]]), dice, draw)
+
+
 _TWO_DRAFTED = torch.stack([_DRAFTED, _DRAFTED.flip(0)])
 _THREE_TARGETS = torch.tensor([[0.5, 0.3, 0.2], [0.3, 0.1, 0.6], [0.1, 0.8, 0.1]])
 
@@ -553,7 +647,7 @@ VERIFY_SAMPLED = Exercise(
     draws=40,
     run=_observe_sampling,
     note="Here `draw` returns the likeliest token.",
-    mistakes=[_no_leftover, _goes_on, _backwards, _not_strict],
+    mistakes=[_no_leftover, _goes_on, _backwards, _not_strict, _rejected_kept, _row_early],
     uses=["acceptance_probability", "leftover"],
 )
 
