@@ -4,9 +4,11 @@ import inspect
 import sys
 
 import pytest
+import torch
 
 from helpers.course import checker
 from helpers.course.checking.checker import CheckFailed
+from helpers.course.checking.patterns import pattern
 from helpers.course.notice import Notice
 from tests.course.answers.your_engine import stream_by_count
 
@@ -150,3 +152,31 @@ def test_a_generator_in_a_demo_uses_the_earlier_lessons_parts_and_its_check_does
         "check(stream_text)"
     )
     assert run(source, "14_your_engine")["pieces"] == [" MONDAY"]
+
+
+@pytest.mark.parametrize(
+    ("expected", "actual", "clue"),
+    [
+        ([1, 2, 5], [2, 3, 6], "1 too high"),
+        (torch.tensor([[1.0, 2], [3, 4]]), torch.tensor([[-0.5, -1], [-1.5, -2]]), "-0.5 times"),
+        (torch.tensor([[1, 2], [3, 4]]), torch.tensor([[1, 3], [2, 4]]), "in another order"),
+        (torch.ones(2), torch.tensor([1, torch.nan]), "holds NaN"),
+        ([5, 9], [3, 7, 5, 9], "2 items too many at the start"),
+        ("abc", "ab", "lacks 1 character at the end"),
+        ("a\nb", "a b ", "only in spaces"),
+        ([1, 2, 5], [7, 0, 1], ""),
+        ([1, 2], [2, 3], ""),
+        ([1], [], ""),
+        ([1, 2], [None, "x"], ""),
+        ([1, 2], [10**400, 1], ""),
+        ("a", None, ""),
+    ],
+)
+def test_a_mistake_with_no_name_still_gets_a_clue(expected, actual, clue):
+    found = pattern(expected, actual, 1e-4)
+    assert clue in found and bool(found) == bool(clue)
+
+
+def test_a_clue_reaches_the_learner():
+    source = "def to_probabilities(logits, t): return 3 * (logits / max(t, 1e-6)).softmax(-1)"
+    assert "3 times what it should be" in str(failure(source, "check(to_probabilities)", "01_generation_loop"))

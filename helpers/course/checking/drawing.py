@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from helpers.course.checking.compare import ANY, matching, same, wrong_form
+from helpers.course.checking.patterns import pattern
 
 MAX_ROWS, MAX_COLUMNS, MAX_TEXT = 8, 20, 400
 Grid = list[list[Any]]
@@ -22,6 +23,12 @@ def draw(inputs: Mapping[str, Any], results: tuple[Any, Any] | None = None, tole
         if remark := wrong_form(expected, actual) or _first_difference(expected, actual, tolerance):
             remarks.append(f"{part}: {remark}" if part else remark)
     return [*_table(rows), *(["", *remarks] if remarks else [])]
+
+
+def clues(expected: Any, actual: Any, tolerance: float) -> list[str]:
+    """Say what each wrong part of a result has in common with the right one."""
+    found = [(part, pattern(right, own, tolerance)) for part, right, own in _differing(expected, actual, tolerance)]
+    return [f"{part}: {clue}" if part else clue for part, clue in found if clue]
 
 
 def _differing(expected: Any, actual: Any, tolerance: float) -> list[tuple[str, Any, Any]]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from helpers.course.checking.attempt import Outcome, attempt
-from helpers.course.checking.drawing import draw
+from helpers.course.checking.drawing import clues, draw
 from helpers.course.checking.exercise import Case, Exercise, Mistake, Unmet
 from helpers.course.checking.watch import Watch
 
@@ -63,6 +63,11 @@ def judge(
     detail = _counterexample(exercise, cases[index], expected[index], actual[index], namespace)
     if found:
         detail += "\n\n" + _wrap(f"Mistake: {found.name}.") + "\n" + _wrap(found.explanation)
+    elif actual[index].error is None:
+        remarks = clues(expected[index].value, actual[index].value, exercise.tolerance)
+        if right := len(cases) - len(failing):
+            remarks.append(f"You are right on {right} of the {len(cases)} inputs. What is special about this one?")
+        detail += "\n\n" * bool(remarks) + "\n".join(map(_wrap, remarks))
     return Verdict(exercise.name, "not yet", detail, found.name if found else None)
 
 
