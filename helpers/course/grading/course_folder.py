@@ -5,7 +5,6 @@ import warnings
 from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -68,11 +67,9 @@ class CourseFolder:
             return
         notebook = nbformat.read(source, as_version=4)
         resources = self._resources(lesson.name) | {"metadata": {"path": str(source.parent)}}
+        steps = GenerateAssignment.preprocessors.default()
         try:
-            for step in (
-                *takewhile(lambda s: s is not SaveCells, GenerateAssignment.preprocessors.default()),
-                SaveCells,
-            ):
+            for step in steps[: steps.index(SaveCells) + 1]:  # As far as the one that fills the gradebook.
                 notebook, resources = step().preprocess(notebook, resources)
         except RuntimeError:
             raise UsageError(
@@ -141,10 +138,10 @@ class CourseFolder:
                 entries[student].penalty = penalty or 0
                 if time and assignment.duedate:
                     entries[student].late_by = time - assignment.duedate - (extension or timedelta())
-            for student, cell, auto, manual, extra in rows(
-                BaseCell.name, Grade.auto_score, Grade.manual_score, Grade.extra_credit, of=Grade
+            for student, cell, points, manual, extra in rows(
+                BaseCell.name, Grade.score, Grade.manual_score, Grade.extra_credit, of=Grade
             ):
-                entries[student].points[cell] = ((auto or 0) if manual is None else manual) + (extra or 0)
+                entries[student].points[cell] = points
                 if manual is not None or extra:
                     entries[student].by_hand.add(cell)
             for student, cell, comment in rows(BaseCell.name, Comment.manual_comment, of=Comment):

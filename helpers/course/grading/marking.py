@@ -45,7 +45,7 @@ def grade(
 
     with uploads.opened(source, every) as (students, files):
         found = [sort_upload(file, list(every.values())) for file in files]
-        present = {file.lesson for file in found if file.lesson and (not file.problem or ".ipynb" in file.problem)}
+        present = {file.lesson for file in found if file.lesson}
         names = chosen if wanted else sorted(present)
         if not names:
             raise UsageError(f"{source} holds no lesson's notebook; pass a folder of STUDENT/*.ipynb, or an LMS's zip.")

@@ -39,7 +39,8 @@ def rebuild(lesson: Lesson, theirs: Sequence[Cell]) -> tuple[NotebookNode, list[
             others += [their for their in theirs if their.grade_id and their not in copies]
             anchors |= {their: index for their in copies if their.source.strip() == cell.source.strip()}
             if answer := _answer(cell, copies, others):
-                cell.source = answer.source if cell.cell_type == "code" else _as_text(answer.source)
+                if answer.source.strip() != cell.source.strip():  # nbgrader knows an unanswered cell by its checksum.
+                    cell.source = answer.source if cell.cell_type == "code" else _as_text(answer.source)
                 if answer in copies or not copies:
                     anchors.setdefault(answer, index)
                 if answer not in copies:

@@ -54,9 +54,10 @@ def student_id(student: str) -> str:
 class Records:
     def __init__(self, root: Path) -> None:
         self._folder = root / "records"
-        self.students: dict[str, str] = self._load(self._folder / "class.json").get("students", {})
+        saved = self._load(self._folder / "class.json")
+        self.students: dict[str, str] = saved.get("students", {})
         """Each id, with the name as the submissions have it."""
-        self.roster: list[Person] = self._load(self._folder / "class.json").get("roster", [])
+        self.roster: list[Person] = saved.get("roster", [])
         self.all: dict[tuple[str, str], Record] = {}
         for path in sorted(self._folder.glob("*/*.json")):
             fields = self._load(path)

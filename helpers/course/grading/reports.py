@@ -141,9 +141,7 @@ def _summary(lesson: str, rows: list[Row]) -> dict[str, Any]:
             "exercise": exercise,
             "name": name,
             "students": [student for student, _ in made],
-            "explanation": made[0][1].message.rpartition(f"Mistake: {name}.\n")[2]
-            if name in made[0][1].message
-            else "",
+            "explanation": made[0][1].message.partition(f"Mistake: {name}.\n")[2],
         }
         for (exercise, name), made in sorted(by_mistake.items(), key=lambda item: -len(item[1]))
     ]
