@@ -71,10 +71,10 @@ def _device() -> Finding:
     try:
         import torch
 
-        from helpers.loading import pick_device, pick_dtype
+        from helpers.loading import dtype_name, pick_device, pick_dtype
 
         device = pick_device()
-        dtype = str(pick_dtype(None, device)).removeprefix("torch.")
+        dtype = dtype_name(pick_dtype(None, device))
         torch.ones(1, device=device).add(1).item()
     except Exception as error:
         reason = _first_line(error)

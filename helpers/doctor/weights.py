@@ -11,6 +11,7 @@ from torch import Tensor
 from helpers.axes import Float, Int
 from helpers.backends.hf import evaluating
 from helpers.doctor.report import Finding, Report
+from helpers.loading import dtype_name
 from helpers.quant.damage import mean_kl
 from helpers.quant.gptq.linear import GptqLinear, gptq_layers
 from helpers.quant.gptq.settings import Settings
@@ -43,7 +44,7 @@ def examine_weights(
 
 
 def _overflow(traces: list[LayerTrace], dtype: torch.dtype) -> Finding:
-    kind = str(dtype).removeprefix("torch.")
+    kind = dtype_name(dtype)
     for trace in traces:
         if trace.overflows:
             where = trace.name if trace.input_is_finite else f"The arithmetic just before {trace.name}"

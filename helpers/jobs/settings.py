@@ -5,11 +5,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from helpers.checkpoint import Checkpoint, as_name
+from helpers.checkpoint import Checkpoint, as_name, is_adapter
 from helpers.completion import Options
 from helpers.decoding.sampling import Sampling
 from helpers.hub import find_file
-from helpers.loading import load, pick_device, pick_dtype
+from helpers.loading import dtype_name, load, pick_device, pick_dtype
 from helpers.text.templates import Template
 
 MODEL_FILES = ["*.safetensors", "*.bin", "*.pt2", "*.model", "*.jinja", "*config.json", "tokenizer.json"]
@@ -51,7 +51,7 @@ class Settings:
             "adapter": self.adapter and fingerprint(self.adapter),
             "draft": self.draft if self.draft in (None, "lookup") else fingerprint(str(self.draft)),
             "device": chosen.type,  # Each kind draws its own random numbers from a seed.
-            "dtype": str(pick_dtype(self.dtype, chosen)).removeprefix("torch."),
+            "dtype": dtype_name(pick_dtype(self.dtype, chosen)),
             "stop": sorted(set(self.stop)),
             "stop_ids": sorted(set(self.stop_ids)),
         }
@@ -60,8 +60,7 @@ class Settings:
     def _base(self) -> dict[str, str]:
         """An adapter that is passed as the model brings a base, which could change under it."""
         name = as_name(self.model)
-        is_adapter = not find_file(name, "config.json") and find_file(name, "adapter_config.json")
-        return {"base": fingerprint(Checkpoint.find(name).name)} if is_adapter else {}
+        return {"base": fingerprint(Checkpoint.find(name).name)} if is_adapter(name) else {}
 
 
 def fingerprint(model: str) -> str:

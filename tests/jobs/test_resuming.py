@@ -7,12 +7,13 @@ from contextlib import closing
 
 import pytest
 
-from helpers import UsageError
+from helpers import UsageError, load
 from helpers.jobs import progress
 from helpers.jobs.progress import Progress, open_progress, progress_path
 from helpers.jobs.rows import Answer
 from helpers.jobs.settings import fingerprint
 from tests.jobs.support import as_rows, expected_rows, read_rows, write_rows
+from tests.quant.support import save_adapter
 from tests.support import save_tiny
 
 PROMPTS = ["Hi", "Monday, Tuesday,", "Hi", "Rome", "Hi", "Hi"]
@@ -171,3 +172,14 @@ def test_a_later_format_is_refused(generate, out):
     store(out, FORMAT_1 + "PRAGMA user_version = 99;")
     with pytest.raises(UsageError, match="upgrade"):
         generate()
+
+
+def test_an_adapter_saved_beside_its_bases_config_still_notices_a_new_base(generate, source, tmp_path):
+    base, adapter = save_tiny(tmp_path / "base"), tmp_path / "adapter"
+    save_adapter(load(base, device="cpu").as_transformers(), adapter)
+    shutil.copy(base / "config.json", adapter)
+    write_rows(source, [{"prompt": "Hi"}])
+    assert generate(model=adapter).exit_code == 0
+    save_tiny(base, seed=1)
+    with pytest.raises(UsageError, match="base was"):
+        generate(model=adapter)
