@@ -35,6 +35,7 @@ def listed(tmp_path, *names):
 )
 def test_whose_file_it_is(name, student, wrapper, tmp_path):
     junk = ["__MACOSX/x/._01_loop.ipynb", f"{wrapper}x/.ipynb_checkpoints/01_loop.ipynb"]
+    junk += [f"{wrapper}x/00_start_here.ipynb"]
     students, (file,) = listed(tmp_path, wrapper + name, *junk)
     assert (students, file.filename, file.marked_late) == ({student}, "01_loop.ipynb", "LATE" in name)
 

@@ -20,7 +20,8 @@ python course.py                   # installs on first use, then opens your less
 python course.py check my-course   # scores the notebooks that you have saved
 ```
 
-Your work is kept in `my-course/`. Hand in the `.ipynb` file of each lesson from there. Only that file is graded,
+The start page shows your points so far. Your work is kept in `my-course/`.
+Hand in the `.ipynb` file of each lesson from there. Only that file is graded,
 so keep all your code in it. Your instructor runs the same checks as `check`, and then again on other inputs.
 
 To install into an environment of your own instead, run `pip install .` and then `decodelab start`.

@@ -14,7 +14,7 @@ from helpers.course.grading import process
 from helpers.course.grading.lesson import Lesson
 from helpers.course.grading.reading import MAX_NOTEBOOK_BYTES, read_cells, recognise
 from helpers.course.grading.scoring import Mark, score
-from helpers.course.lessons import lesson_names
+from helpers.course.lessons import START_PAGE, lesson_names
 from helpers.errors import UsageError, blaming
 
 
@@ -61,7 +61,7 @@ def _notebooks(path: Path) -> list[Path]:
     for folder, folders, files in os.walk(path):
         folders[:] = [name for name in folders if not name.startswith(".")]  # .ipynb_checkpoints, and .venv.
         found += [Path(folder, name) for name in files if name.endswith(".ipynb") and not name.startswith(".")]
-    return sorted(found)
+    return sorted(path for path in found if path.name != START_PAGE)
 
 
 def _read(path: Path) -> bytes:

@@ -17,6 +17,7 @@ from typing import IO
 from nbgrader.utils import parse_utc
 
 from helpers.course.grading.reading import MAX_NOTEBOOK_BYTES
+from helpers.course.lessons import START_PAGE
 from helpers.course.workspace import DEFAULT_FOLDER
 from helpers.errors import UsageError
 
@@ -120,7 +121,8 @@ def _zip_time(info: zipfile.ZipInfo) -> float:
 
 
 def _is_junk(path: PurePosixPath) -> bool:
-    return any(part.startswith(".") or part in ("__MACOSX", "Thumbs.db", "desktop.ini") for part in path.parts)
+    known = ("__MACOSX", "Thumbs.db", "desktop.ini", START_PAGE)
+    return any(part.startswith(".") or part in known for part in path.parts)
 
 
 def _wrappers(files: list[PurePosixPath], lessons: Collection[str]) -> int:
