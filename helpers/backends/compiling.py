@@ -9,6 +9,7 @@ from torch.export import Dim, ExportedProgram
 
 from helpers.backends.fast.batch import MAX_STEP_TOKENS, Batch, Run, make_batch
 from helpers.backends.fast.blocks import BLOCK_SIZE, blocks_needed
+from helpers.backends.fast.build import find_compiler
 from helpers.backends.fast.decoder import Decoder, empty_pool
 from helpers.backends.fast.graphs import bucket_of_blocks
 from helpers.backends.fast.ops import TorchOps
@@ -48,6 +49,9 @@ def trace_step(decoder: Decoder, max_length: int) -> ExportedProgram:
 
 
 def compile_step(program: ExportedProgram, path: Path) -> None:
-    options = {"cpp.dynamic_threads": True}  # Or the package would keep the thread count of the exporting process.
+    options = {
+        "cpp.dynamic_threads": True,  # Or the package would keep the thread count of the exporting process.
+        "cpp.cxx": (find_compiler(),),  # On Linux, Inductor would look only for g++.
+    }
     with torch.no_grad():
         torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=options)

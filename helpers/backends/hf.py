@@ -93,6 +93,9 @@ class TransformersBackend:
                 f"{type(inner).__name__} is not a decoder-only model with a plain KV cache; "
                 "use one that AutoModelForCausalLM loads and that is built on attention alone, such as Llama or GPT-2."
             )
+        adapters = getattr(model, "peft_config", {}).values()
+        if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
+            raise UsageError("This model has an aLoRA, which only PEFT's own generate() switches on; call that.")
         self._accepted = accepted.keys()
         self.model = model
         self._modules = list(model.modules())

@@ -14,8 +14,10 @@ TICK_SECONDS = 2
 
 def has_compiler(otherwise: str) -> bool:
     """Is there a C++ compiler? If not, say how to get one, and what the lesson does `otherwise`."""
+    from torch._inductor import config
+
     try:
-        find_compiler()
+        config.cpp.cxx = (None, find_compiler())  # On Linux, Inductor would look only for g++.
     except UsageError as error:
         print(f"{error}\n{otherwise}")
         return False

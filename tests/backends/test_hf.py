@@ -66,3 +66,11 @@ def test_a_model_with_other_state_than_keys_and_values_is_refused(model):
 def test_mpts_context_is_found_under_its_own_name(model):
     del model.config.max_position_embeddings
     assert TransformersBackend(model).context_length == 64
+
+
+def test_a_model_that_the_user_wrapped_in_an_alora_is_refused():
+    import peft
+
+    settings = peft.LoraConfig(target_modules=["q_proj"], alora_invocation_tokens=[10, 11], task_type="CAUSAL_LM")
+    with pytest.raises(helpers.UsageError, match="aLoRA"):
+        TransformersBackend(peft.get_peft_model(tiny_model(), settings))
