@@ -311,6 +311,12 @@ def _superset(manifest: Manifest, here: Manifest) -> set[str]:
     return mismatches(manifest, here) - (set() if holds_all else {"cpu_features"})
 
 
+@mistake("a set of letters")
+def _letters(manifest: Manifest, here: Manifest) -> set[str]:
+    """`set("format_version")` takes the name apart, so the user would be shown letters. Write it in braces."""
+    return mismatches(manifest, here) if manifest["format_version"] == 1 else set("format_version")
+
+
 MISMATCHES = Exercise(
     reference=mismatches,
     examples=[
@@ -326,7 +332,7 @@ MISMATCHES = Exercise(
     ],
     draw=_draw_machines,
     draws=40,
-    mistakes=[_same_cpu, _backwards, _tag_compared, _format_last, _first_only, _superset],
+    mistakes=[_same_cpu, _backwards, _tag_compared, _format_last, _first_only, _superset, _letters],
 )
 
 
@@ -416,6 +422,13 @@ def _first_position(ids: Tensor, start: int, manifest: Manifest) -> Tensor:
     return guard_inputs(ids, start, manifest | {"max_length": manifest["max_length"] + ids.numel() - 1})
 
 
+@mistake("everything refused")
+def _always_refused(ids: Tensor, start: int, manifest: Manifest) -> Tensor:
+    """One of your tests fails for good ids too, so the package could never be called. Call your function on this input
+    to see which. A dtype equals only torch's own `torch.int64`, and never a string or NumPy's."""
+    raise ValueError
+
+
 GUARD_INPUTS = Exercise(
     reference=guard_inputs,
     examples=[
@@ -440,7 +453,15 @@ GUARD_INPUTS = Exercise(
         "start": start,
         "manifest": manifest,
     },
-    mistakes=[_not_contiguous, _start_forgotten, _last_slot, _batch_allowed, _any_dtype, _first_position],
+    mistakes=[
+        _not_contiguous,
+        _start_forgotten,
+        _last_slot,
+        _batch_allowed,
+        _any_dtype,
+        _first_position,
+        _always_refused,
+    ],
 )
 
 
@@ -556,6 +577,13 @@ def _one_short(package: Any, manifest: Manifest, prompt: list[int], limit: int, 
     return generate_from(package, manifest, prompt, limit, stop_ids)[: manifest["max_length"] - len(prompt)]
 
 
+@mistake("every prompt refused")
+def _never_fed(*arguments: Any) -> list[int]:
+    """A ValueError comes before your first call, even for a prompt that fits. Does `guard_inputs` get int64 ids of
+    shape [1, new]? `torch.tensor(prompt)` lacks the first axis, and `torch.tensor([prompt])` has it."""
+    raise ValueError
+
+
 GENERATE_FROM = Exercise(
     reference=generate_from,
     examples=[
@@ -569,7 +597,7 @@ GENERATE_FROM = Exercise(
     draw=_draw_loop,
     run=_observe_loop,
     shown=lambda *case: dict(zip(["max_length", "prompt", "max_new_tokens", "stop_ids"], case, strict=True)),
-    mistakes=[_start_by_one, _fed_again, _cache_dropped, _never_stops, _overflows, _one_short],
+    mistakes=[_start_by_one, _fed_again, _cache_dropped, _never_stops, _overflows, _one_short, _never_fed],
     uses=["guard_inputs"],
     lends=[empty_cache],
 )

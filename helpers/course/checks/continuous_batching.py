@@ -314,6 +314,14 @@ def _always_one_less(cached: list[int], prompt: list[int], block_size: int) -> i
     return max(0, reusable_prefix(cached, [*prompt, -1]) - 1) // block_size * block_size
 
 
+@mistake("nothing shared when nothing differs")
+def _needs_a_difference(cached: list[int], prompt: list[int], block_size: int) -> int:
+    """You look for the first difference, and give 0 when there is none, as `argmax` does. The best matches of all would
+    share nothing. With no difference, all of the shorter list is common."""
+    differs = any(old != new for old, new in zip(cached, prompt[:-1], strict=False))
+    return shareable_prefix(cached, prompt, block_size) * differs
+
+
 SHAREABLE_PREFIX = Exercise(
     reference=shareable_prefix,
     examples=[
@@ -326,7 +334,15 @@ SHAREABLE_PREFIX = Exercise(
     ],
     draw=_draw_prompts,
     draws=40,
-    mistakes=[_partial_block, _in_blocks, _whole_prompt, _every_equal_block, _every_equal_token, _always_one_less],
+    mistakes=[
+        _partial_block,
+        _in_blocks,
+        _whole_prompt,
+        _every_equal_block,
+        _every_equal_token,
+        _always_one_less,
+        _needs_a_difference,
+    ],
 )
 
 
@@ -365,6 +381,9 @@ class _Pool(BlockAllocator):
         return block
 
     def books(self, requests: Requests) -> dict[str, int]:
+        for request in requests:
+            twice = f"{request.name}'s table, {request.table}, lists a block twice. Call `allocate` for each new one."
+            require(len(set(request.table)) == len(request.table), twice)
         listed = Counter(block for request in requests for block in request.table)
         wrong = sum(listed[block] != self.holders.get(block, 0) for block in {*listed, *self.holders})
         return {"free blocks": len(self.free), "miscounted blocks": wrong}
@@ -594,6 +613,13 @@ def _observe_step(
     waiting, running = deepcopy((waiting, running))
     pool = _Pool(running, free)
     answer(waiting, running, pool, batch_size, block_size)
+    for request in running:
+        require(
+            len(request.tokens) <= len(request.table) * block_size,
+            f"{request.name} is left in `running` with the table {request.table}, which has too few slots for its "
+            f"tokens, {request.tokens}. "
+            + ("The newest needs one too, though it isn't cached yet." if request.table else "Was it admitted?"),
+        )
     parts = {"running": _described(running, pool.handed_out), "waiting": _described(waiting, pool.handed_out)}
     return {**parts, **pool.books(running + waiting)}
 

@@ -358,6 +358,12 @@ def _fixed_ones(qzeros: Tensor, bits: int, less_one: bool) -> Tensor:
     return zero_points(qzeros + 0x01010101 * less_one, bits, False)
 
 
+@mistake("one taken off again")
+def _less_two(qzeros: Tensor, bits: int, less_one: bool) -> Tensor:
+    """The file has taken the ones off already, so add them. Every weight would be two steps too high."""
+    return zero_points(pack_zero_points(zero_points(qzeros, bits, False), bits, less_one), bits, False)
+
+
 ZERO_POINTS = Exercise(
     reference=zero_points,
     examples=[
@@ -380,6 +386,7 @@ ZERO_POINTS = Exercise(
         _reshaped,
         _one_a_word,
         _fixed_ones,
+        _less_two,
     ],
     uses=["unpack"],
 )
@@ -633,6 +640,12 @@ def _mirrored(hessian: Tensor, group_size: int) -> Tensor:
     return act_order_groups(hessian, group_size).flip(0)
 
 
+@mistake("places for groups")
+def _places(hessian: Tensor, group_size: int) -> Tensor:
+    """That is each input's place in the order. A loader would run off the end of the scales. Use `// group_size`."""
+    return act_order_groups(hessian, 1)
+
+
 ACT_ORDER_GROUPS = Exercise(
     reference=act_order_groups,
     examples=[
@@ -641,7 +654,7 @@ ACT_ORDER_GROUPS = Exercise(
         (torch.tensor([1.0, 7.0, 2.0, 9.0, 4.0]).diag(), 2),
     ],
     draw=_draw_hessian,
-    mistakes=[_order_for_rank, _quietest_first, _left_sorted, _remainder, _mirrored],
+    mistakes=[_order_for_rank, _quietest_first, _left_sorted, _remainder, _mirrored, _places],
 )
 
 EXERCISES = [FIRST_BAD_LAYER, UNPACK, ZERO_POINTS, DEQUANTIZE, ROUND_WITH_COMPENSATION, ACT_ORDER_GROUPS]

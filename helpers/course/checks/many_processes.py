@@ -423,6 +423,15 @@ def _stuck_at_empty(arrivals: Arrivals) -> Iterator[str]:
     return in_order((row, answer) for row, answer in arrivals if answer)
 
 
+@mistake("the newest answer repeated")
+def _newest(arrivals: Arrivals) -> Iterator[str]:
+    """For each row that was waiting, you yield the answer that has just arrived. The file would have the right length,
+    and answers beside the wrong questions. Yield the one that you stored for that row."""
+    latest = ""
+    for _ in in_order((row, latest := answer) for row, answer in arrivals):
+        yield latest
+
+
 IN_ORDER = Exercise(
     reference=in_order,
     examples=[
@@ -436,7 +445,7 @@ IN_ORDER = Exercise(
     draw=_draw_arrivals,
     run=_watch_arrivals,
     note="The timing says how many arrivals had been read when each answer was yielded.",
-    mistakes=[_as_they_come, _at_the_end, _one_at_a_time, _gap_closed, _stuck_at_empty],
+    mistakes=[_as_they_come, _at_the_end, _one_at_a_time, _gap_closed, _stuck_at_empty, _newest],
 )
 
 

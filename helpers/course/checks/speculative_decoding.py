@@ -29,10 +29,10 @@ def _match_ends(tokens: list[int], match_length: int) -> list[int]:
     ]
 
 
-@mistake("the ending matches itself")
+@mistake("no draft ever found")
 def _itself(tokens: list[int], match_length: int, most: int) -> list[int]:
-    """You never find a draft. Does your search start at the ending itself? That always matches, and nothing follows
-    it, so the model would be back to one token a pass."""
+    """You never find a draft, so the model would be back to one token a pass. Does your search start at the ending
+    itself, which always matches and has nothing after it? Or is its `range` empty, for lack of a step of -1?"""
     return []
 
 
@@ -304,10 +304,12 @@ class _Script:
     """A drafter that has a guess ready for each token of the reply, and offers the next three."""
 
     def __init__(self, prompt: list[int], guesses: list[int]) -> None:
-        self.start, self.guesses = len(prompt), guesses
+        self.prompt, self.guesses = list(prompt), guesses
 
     def __call__(self, tokens: list[int]) -> list[int]:
-        return self.guesses[max(0, len(tokens) - self.start) :][:3]
+        start = len(self.prompt)
+        require(list(tokens[:start]) == self.prompt, f"`propose` needs the prompt plus the reply, and got {tokens}.")
+        return self.guesses[len(tokens) - start :][:3]
 
 
 def _observe_reply(
@@ -459,6 +461,13 @@ def _as_logits(target: Tensor, drafted: Tensor, token: int) -> float:
     return acceptance_probability(target.softmax(dim=-1), drafted.softmax(dim=-1), token)
 
 
+@mistake("at least 1")
+def _floored(target: Tensor, drafted: Tensor, token: int) -> float:
+    """You made 1 the least value and not the greatest, as `max` and `clamp(1)` do. Every drafted token would be kept,
+    and the reply would be the draft's. Use `min`, or `clamp(max=1)`."""
+    return max(1.0, float(target[token] / drafted[token]))
+
+
 _TARGET, _DRAFTED = torch.tensor([0.5, 0.3, 0.2]), torch.tensor([0.2, 0.2, 0.6])
 _CERTAIN = torch.tensor([0.0, 1.0, 0.0])
 
@@ -467,7 +476,7 @@ ACCEPTANCE_PROBABILITY = Exercise(
     examples=[(_TARGET, _DRAFTED, 2), (_TARGET, _DRAFTED, 0), (_TARGET, _CERTAIN, 1), (_CERTAIN, _DRAFTED, 0)],
     draw=_draw_acceptance,
     draws=40,
-    mistakes=[_upside_down, _uncapped, _target_only, _threshold, _as_logits],
+    mistakes=[_upside_down, _uncapped, _target_only, _threshold, _as_logits, _floored],
 )
 
 
@@ -525,17 +534,44 @@ def _summed_first(target: Tensor, drafted: Tensor) -> Tensor:
     return (target - drafted).clamp(min=0) / total if total else target
 
 
+@mistake("equal sums taken for equal")
+def _equal_sums(target: Tensor, drafted: Tensor) -> Tensor:
+    """You test the sum of the differences, which is 0 for any two distributions, but for rounding. Many replacements
+    would be drawn from `target`, and lean towards the draft. Clamp first, and then look at the sum."""
+    return leftover(target, drafted) if (target - drafted).sum() else target
+
+
+@mistake("close taken for equal")
+def _close_enough(target: Tensor, drafted: Tensor) -> Tensor:
+    """You return `target` though something is owed. Over a real vocabulary most probabilities are tiny, and many small
+    differences add up to a real chance of rejection. Ask whether the sum of what is owed is 0."""
+    return target if torch.allclose(target, drafted, atol=1e-3) else leftover(target, drafted)
+
+
 def _draw_leftover(rng: random.Random) -> Case:
     target, drafted = _draw_pair(rng)
     return target, target if rng.random() < 0.15 else drafted
 
 
+_EVEN = torch.full([32], 1 / 32)
+_NEARLY_EVEN = _EVEN + torch.tensor([1, -1] * 16) / 1024
+
 LEFTOVER = Exercise(
     reference=leftover,
-    examples=[(_TARGET, _DRAFTED), (_TARGET, _CERTAIN), (_DRAFTED, _TARGET), (_TARGET, _TARGET)],
+    examples=[(_TARGET, _DRAFTED), (_TARGET, _CERTAIN), (_DRAFTED, _TARGET), (_TARGET, _TARGET), (_EVEN, _NEARLY_EVEN)],
     draw=_draw_leftover,
     draws=40,
-    mistakes=[_target_again, _unnormalised, _absolute, _nan, _softmaxed, _zeros, _summed_first],
+    mistakes=[
+        _target_again,
+        _unnormalised,
+        _absolute,
+        _nan,
+        _softmaxed,
+        _zeros,
+        _summed_first,
+        _equal_sums,
+        _close_enough,
+    ],
 )
 
 
@@ -633,6 +669,14 @@ def _row_early(draft: list[int], drafted: Tensor, target: Tensor, dice: list[flo
     return verify_sampled(draft, drafted, torch.cat([target[:-1], target[len(draft) - 1][None]]), dice, draw)
 
 
+@mistake("target and draft swapped")
+def _swapped(draft: list[int], drafted: Tensor, target: Tensor, dice: list[float], draw: Draw) -> list[int]:
+    """`acceptance_probability` takes `target` first, though this function takes it after `drafted`. Tokens that the
+    model rules out would always be kept."""
+    count = _accepted(draft, target, torch.cat([drafted, target[-1:]]), dice)
+    return [*draft[:count], draw(leftover(target[count], drafted[count]) if count < len(draft) else target[-1])]
+
+
 _TWO_DRAFTED = torch.stack([_DRAFTED, _DRAFTED.flip(0)])
 _THREE_TARGETS = torch.tensor([[0.5, 0.3, 0.2], [0.3, 0.1, 0.6], [0.1, 0.8, 0.1]])
 
@@ -647,7 +691,7 @@ VERIFY_SAMPLED = Exercise(
     draws=40,
     run=_observe_sampling,
     note="Here `draw` returns the likeliest token.",
-    mistakes=[_no_leftover, _goes_on, _backwards, _not_strict, _rejected_kept, _row_early],
+    mistakes=[_no_leftover, _goes_on, _backwards, _not_strict, _rejected_kept, _row_early, _swapped],
     uses=["acceptance_probability", "leftover"],
 )
 

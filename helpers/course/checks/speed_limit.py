@@ -211,6 +211,13 @@ def _tied_twice(model: Any) -> int:
     return bytes_read(model) + head.nbytes * (head is model.get_input_embeddings().weight)
 
 
+@mistake("tied and untied swapped")
+def _tie_backwards(model: Any) -> int:
+    """You leave the table out when it is tied, and count it when it isn't. It is the tied one that a step reads in
+    full, as the head. Every model would be off by a whole table."""
+    return _whole_table.function(model) + _no_head.function(model) - bytes_read(model)
+
+
 BYTES_READ = Exercise(
     reference=bytes_read,
     examples=[(tied, dtype, 32) for dtype in (torch.float32, torch.bfloat16) for tied in (True, False)],
@@ -218,7 +225,7 @@ BYTES_READ = Exercise(
     draws=8,
     run=lambda answer, *case: answer(_model(*case)),
     shown=lambda tied, dtype, vocab: {"tied": tied, "dtype": dtype, "embedding table": (vocab, 32)},
-    mistakes=[_always_fp32, _counted, _whole_table, _no_head, _tied_twice],
+    mistakes=[_always_fp32, _counted, _whole_table, _no_head, _tied_twice, _tie_backwards],
 )
 
 
@@ -299,7 +306,9 @@ def _observe_attention(answer: Callable[..., Any], start: int, new: int, slots: 
             for heads, length in [(4, new), (2, new), (2, new), (2, slots), (2, slots)]
         )
         layer = StaticLayer(held[0], held[1], torch.arange(start, start + new))
+        before = torch.stack(held)
         result = function(queries, keys, values, layer, _FREQUENCIES)
+        require(not torch.equal(before, torch.stack(held)), "`layer.keys` and `layer.values` have not changed.")
         return {"result": result, "cached keys": held[0], "cached values": held[1]}
 
     return _traced_if_right(feed, answer, static_attention) if traced else feed(answer)
@@ -307,8 +316,8 @@ def _observe_attention(answer: Callable[..., Any], start: int, new: int, slots: 
 
 @mistake("cache replaced, not written")
 def _replaced(queries: Tensor, keys: Tensor, values: Tensor, layer: StaticLayer, frequencies: Tensor) -> Tensor:
-    """You made new tensors, as `index_copy` does without its underscore. The caller's cache stays empty, so each
-    token would forget all before it."""
+    """The caller's cache stays empty, so each token would forget all before it. Do you make new tensors, as
+    `index_copy` does without its underscore?"""
     copy = StaticLayer(layer.keys.clone(), layer.values.clone(), layer.positions)
     return static_attention(queries, keys, values, copy, frequencies)
 
@@ -362,6 +371,15 @@ def _float_mask(queries: Tensor, keys: Tensor, values: Tensor, layer: StaticLaye
     return F.scaled_dot_product_attention(queries, layer.keys, layer.values, mask.float(), enable_gqa=True)
 
 
+@mistake("mask backwards")
+def _later_slots(queries: Tensor, keys: Tensor, values: Tensor, layer: StaticLayer, frequencies: Tensor) -> Tensor:
+    """Each query sees the slots from its own onwards, so the model would read junk in place of the prompt. `True`
+    means "may see", which holds where the slot is `<=` the position."""
+    static_attention(queries, keys, values, layer, frequencies)
+    mask = torch.arange(layer.keys.shape[2]) >= layer.positions[:, None]
+    return attend(rotate(queries, layer.positions, frequencies), layer.keys, layer.values, mask)
+
+
 STATIC_ATTENTION = Exercise(
     reference=static_attention,
     examples=[(1, 1, 3, False), (0, 2, 3, False), (2, 2, 4, False), (2, 1, 5, True)],
@@ -372,7 +390,7 @@ STATIC_ATTENTION = Exercise(
         "slots": slots,
         "traced": traced,
     },
-    mistakes=[_replaced, _unmasked, _unrotated, _sliced, _keys_unrotated, _last_mask, _float_mask],
+    mistakes=[_replaced, _unmasked, _unrotated, _sliced, _keys_unrotated, _last_mask, _float_mask, _later_slots],
     lends=[rotate, attend, StaticLayer],
 )
 
@@ -447,13 +465,21 @@ def _swapped(decoder: Any, tokens: Tensor, position: Tensor, cache: Cache, end_i
     return torch.where(tokens == end_id, chosen, tokens), position
 
 
+@mistake("running rows ended")
+def _all_ended(decoder: Any, tokens: Tensor, position: Tensor, cache: Cache, end_id: int) -> Any:
+    """You give `end_id` to the rows that have *not* ended, so every reply would stop at once.
+    `torch.where(condition, a, b)` takes `a` where the condition is true."""
+    chosen, position = decode_step(decoder, tokens, position, cache, -1)
+    return torch.where(tokens == end_id, chosen, end_id), position
+
+
 DECODE_STEP = Exercise(
     reference=decode_step,
     examples=[([3], 0, False), ([3, 7], 7, False), ([5, 7], 7, True)],
     draw=_draw_steps,
     run=_observe_steps,
     shown=lambda first, end_id, traced: {"each row's first token": first, "end_id": end_id, "traced": traced},
-    mistakes=[_branched, _listed, _never_ends, _stuck, _swapped],
+    mistakes=[_branched, _listed, _never_ends, _stuck, _swapped, _all_ended],
     lends=[StaticLayer],
 )
 
