@@ -119,10 +119,37 @@ def _equal_pieces(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, fre
 
 @mistake("joined on the wrong axis")
 def _joined_as_batch(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, frequencies: Tensor) -> Tensor:
-    """You joined the results along the batch axis. The rest of the model expects the pack as it came, one text
-    long: join along axis 2."""
+    """You joined the results along the batch's axis or the heads'. The rest of the model expects the pack as it came,
+    one text long: join along axis 2."""
     counts = [count for _, count in rows]
     return torch.cat(packed_attention(queries, keys, values, rows, frequencies).split(counts, dim=2))
+
+
+@mistake("cut on the wrong axis")
+def _cut_by_head(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, frequencies: Tensor) -> Tensor:
+    """You sliced axis 1, which counts heads. Tokens lie along axis 2: `queries[:, :, start:end]`."""
+    ends = accumulate(count for _, count in rows)
+    pieces = [
+        ([x[:, end - n : end] for x in (queries, keys, values)], c) for (c, n), end in zip(rows, ends, strict=True)
+    ]
+    return torch.cat([cached_attention(q, k, v, cache, frequencies) for (q, k, v), cache in pieces], dim=2)
+
+
+@mistake("only the queries cut")
+def _whole_keys(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, frequencies: Tensor) -> Tensor:
+    """You gave each row the keys and values of the whole pack. Its cache would take in other requests' tokens: cut
+    all three alike."""
+    pieces = zip(queries.split([count for _, count in rows], dim=2), rows, strict=True)
+    return torch.cat([cached_attention(q, keys, values, cache, frequencies) for q, (cache, _) in pieces], dim=2)
+
+
+@mistake("count taken for an end")
+def _count_as_end(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, frequencies: Tensor) -> Tensor:
+    """A row's number is how many tokens it has, and not where they end. Its part is `start : start + count`."""
+    counts = [count for _, count in rows]
+    return torch.cat(
+        _attend_to(map(slice, accumulate([0, *counts]), counts), queries, keys, values, rows, frequencies), dim=2
+    )
 
 
 PACKED_ATTENTION = Joining(
@@ -131,9 +158,28 @@ PACKED_ATTENTION = Joining(
     draw=_draw_packing,
     run=_observe_packing,
     shown=lambda cached, counts, heads: {"tokens in each cache": cached, "counts": counts, "heads": heads},
-    mistakes=[_one_text, _no_offset, _last_count_only, _equal_pieces, _joined_as_batch],
+    mistakes=[
+        *(_one_text, _no_offset, _last_count_only, _equal_pieces, _joined_as_batch),
+        *(_cut_by_head, _whole_keys, _count_as_end),
+    ],
 )
-PACKED = ShortDecoder(DECODER.model, packed_attention)
+
+
+def _checked_attention(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, frequencies: Tensor) -> Tensor:
+    """Say what is wrong with a pack, before it fails deep inside the decoder."""
+    require(
+        queries.ndim == 4 and len(queries) == 1, "`ids` should have shape [1, pack]: one row, with every token in it."
+    )
+    form = "`layers[i]` should list a pair for each request: its `cache[i]`, and the number of its unfed tokens."
+    require(isinstance(rows, Sequence), form)
+    require(all(isinstance(row, tuple | list) and isinstance(row[0], LayerCache) for row in rows), form)
+    counts, pack = [int(count) for _, count in rows], queries.shape[2]
+    require(sum(counts) == pack, f"{form} Your counts are {counts}, for a pack of {pack}.")
+    require(all(counts), "A request was run with nothing to feed. At each step, every one must get a token or retire.")
+    return packed_attention(queries, keys, values, rows, frequencies)
+
+
+PACKED = ShortDecoder(DECODER.model, _checked_attention)
 
 
 # packed_logits
@@ -241,6 +287,27 @@ def _recorded_early(decoder: ShortDecoder, requests: list[Request]) -> Tensor:
     return packed_logits(decoder, copies)
 
 
+def _recording(ids: list[list[int]], decoder: ShortDecoder, requests: list[Request]) -> Tensor:
+    logits = packed_logits(decoder, requests)
+    for request, recorded in zip(requests, ids, strict=True):
+        request.cached_ids = list(recorded)
+    return logits
+
+
+@mistake("only the new ids recorded")
+def _new_ids_only(decoder: ShortDecoder, requests: list[Request]) -> Tensor:
+    """You replaced `cached_ids` with the tokens just fed. The cache still holds the earlier ones too, and the next
+    step would feed them again."""
+    return _recording([request.unfed for request in requests], decoder, requests)
+
+
+@mistake("only the prompt recorded")
+def _prompt_only(decoder: ShortDecoder, requests: list[Request]) -> Tensor:
+    """The cache holds the reply so far as well as the prompt, and your `cached_ids` doesn't. Every step would feed
+    the whole reply again."""
+    return _recording([request.prompt for request in requests], decoder, requests)
+
+
 PACKED_LOGITS = Joining(
     reference=packed_logits,
     examples=[
@@ -252,7 +319,10 @@ PACKED_LOGITS = Joining(
     draw=_draw_pass,
     run=_observe_pass,
     shown=_show_pass,
-    mistakes=[_pass_each, _not_accumulated, _at_starts, _past_the_end, _unrecorded, _recorded_early],
+    mistakes=[
+        *(_pass_each, _not_accumulated, _at_starts, _past_the_end, _unrecorded),
+        *(_recorded_early, _new_ids_only, _prompt_only),
+    ],
 )
 
 
@@ -279,6 +349,7 @@ def _observe_borrowing(answer: Callable[..., Any], prompt: list[int], specs: lis
     request, kept = Request(prompt, 9), deque(_request(*spec) for spec in specs)
     lenders = list(kept)
     answer(PACKED, request, kept)
+    require(request.cache is not None, "`request.cache` is None. `crop_cache` changes its list, and returns nothing.")
     require(len(request.cache) == 2, "`request.cache` should have an entry for each layer, even with nothing borrowed.")
     seen = {"cached_ids": list(request.cached_ids), "tokens in each layer": _lengths(request.cache)}
     logits = DECODER(torch.tensor([prompt[request.cache[0].keys.shape[2] :] or prompt[-1:]]), request.cache)
@@ -356,6 +427,31 @@ def _by_prompts(decoder: ShortDecoder, request: Request, kept: Iterable[Request]
     borrow_cache(decoder, request, [Request([], 0, cache=other.cache, cached_ids=other.prompt) for other in kept])
 
 
+@mistake("arguments swapped")
+def _swapped(decoder: ShortDecoder, request: Request, kept: Iterable[Request]) -> None:
+    """`reusable_prefix` takes the cached ids first, and the prompt second. It leaves out the last token of the
+    second, so a prompt that was all cached would have nothing left to feed."""
+    offers = [(reusable_prefix(request.prompt, other.cached_ids), other.cache) for other in kept if other.cached_ids]
+    shared, cache = max([(0, decoder.new_cache()), *offers], key=lambda offer: offer[0])
+    _take(request, [LayerCache(layer.keys, layer.values) for layer in cache], shared)
+
+
+@mistake("cached_ids not cropped")
+def _all_ids(decoder: ShortDecoder, request: Request, kept: Iterable[Request]) -> None:
+    """You cropped the cache, and took all of the lender's ids. `unfed` would skip tokens that the cache lacks."""
+    borrow_cache(decoder, request, kept)
+    request.cached_ids = list(_best_lender(decoder, request, kept)[0].cached_ids)
+
+
+@mistake("lender cropped")
+def _lender_cropped(decoder: ShortDecoder, request: Request, kept: Iterable[Request]) -> None:
+    """You cropped the lender's cache, which may still be running and would lose its latest tokens. Make the new
+    `LayerCache` objects first, and crop those."""
+    lender, shared = _best_lender(decoder, request, kept)
+    crop_cache(lender.cache, shared)
+    borrow_cache(decoder, request, [lender])
+
+
 BORROW_CACHE = Joining(
     reference=borrow_cache,
     examples=[
@@ -369,7 +465,10 @@ BORROW_CACHE = Joining(
     draw=_draw_borrowing,
     run=_observe_borrowing,
     shown=_show_borrowing,
-    mistakes=[_same_layers, _uncropped, _not_listed, _first_offer, _last_offer, _by_tokens, _by_prompts],
+    mistakes=[
+        *(_same_layers, _uncropped, _not_listed, _first_offer, _last_offer),
+        *(_by_tokens, _by_prompts, _swapped, _all_ids, _lender_cropped),
+    ],
 )
 
 
@@ -404,23 +503,27 @@ def _slipping(
     stop_ids: set[int],
 ) -> Iterator[tuple[Request, int]]:
     """`serve`, with one thing wrong."""
-    waiting: list[Request] = list(requests)
+    waiting: list[Request] = list(requests[::-1] if slip == "backwards" else requests)
     running: list[Request] = []
-    while waiting or running:
-        room = 0 if slip == "static" and running else batch_size - len(running)
+    while waiting or (running and slip != "abandoned"):
+        room = 0 if slip == "static" and running else batch_size + (slip == "crowded") - len(running)
         for request in waiting[: room if slip in ("static", "flood") else min(room, 1)]:
             running.append(waiting.pop(0))
+            kept.extend([request] if slip == "kept early" else [])
             borrow_cache(decoder, request, kept)
-            kept.extend([] if slip in ("unkept", "kept late") else [request])
+            kept.extend([] if slip in ("unkept", "kept late", "kept early") else [request])
         rows = running if slip == "skipping" else list(running)
         for request, logits in zip(rows, packed_logits(decoder, running), strict=False):
             token = int(logits.argmax()) if slip == "greedy" else request.choose(logits)
             if token not in stop_ids or slip == "end token":
                 request.reply.append(token)
                 yield request, token
-            if token in stop_ids or len(request.reply) >= request.max_new_tokens + (slip == "long"):
+            length = len(request.tokens if slip == "prompt counted" else request.reply)
+            if (token in stop_ids and slip != "unretired") or length >= request.max_new_tokens + (slip == "long"):
                 running.remove(request)
                 kept.extend([request] if slip == "kept late" else [])
+            if token in stop_ids and slip == "break":
+                break
 
 
 def _worst(logits: Tensor) -> int:
@@ -430,13 +533,25 @@ def _worst(logits: Tensor) -> int:
 def _observe_serving(
     answer: Callable[..., Any], queue: list[Case], earlier: list[list[int]], batch_size: int, stop_ids: set[int]
 ) -> dict[str, Any]:
-    requests, kept = [Request(*spec) for spec in queue], deque(_request(ids, len(ids)) for ids in earlier)
+    def choosing(choose: Callable[[Tensor], int] = greedy) -> Callable[[Tensor], int]:
+        def checked(logits: Tensor) -> int:
+            require(logits.numel() == logits.shape[-1], "`choose` takes its own request's row of the logits, not all.")
+            return choose(logits)
+
+        return checked
+
+    requests = [Request(prompt, limit, choosing(*choose)) for prompt, limit, *choose in queue]
+    kept = deque((_request(ids, len(ids)) for ids in earlier), maxlen=len(queue))
     given, names, said = list(requests), dict(zip(requests, "ABCDEFGH", strict=False)), []
     with props.recording(PACKED.model, most=60) as fed:
         for item in _pulled(answer(PACKED, given, kept, batch_size, stop_ids), most=100):
             is_pair = isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], Request)
             require(is_pair, f"It should yield pairs of a request and a token, and yielded {item!r:.60}.")
             said.append(f"{names.get(item[0], '?')}{int(item[1])}@{len(fed)}")
+            is_recorded = (
+                len(item[0].reply) >= sum(entry[0] == said[-1][0] for entry in said) or int(item[1]) in stop_ids
+            )
+            require(is_recorded, "Append a token to `reply` before you yield it: the caller may never ask for more.")
     require(given == requests, "It changed the caller's list of requests. Work on a copy.")
     return {
         "replies": [request.reply for request in requests],
@@ -451,7 +566,8 @@ def _show_serving(queue: list[Case], earlier: list[list[int]], batch_size: int, 
         f"request {name}": f"prompt {prompt}, at most {limit}" + ", chooses the worst token" * len(choose)
         for name, (prompt, limit, *choose) in zip("ABCDEFGH", queue, strict=False)
     }
-    return described | ({"kept": earlier} if earlier else {}) | {"batch_size": batch_size, "stop_ids": stop_ids}
+    kept = {"kept": earlier, "kept.maxlen": len(queue)} if earlier else {}
+    return described | kept | {"batch_size": batch_size, "stop_ids": stop_ids}
 
 
 def _draw_serving(rng: random.Random) -> Case:
@@ -524,6 +640,50 @@ def _all_at_once(*arguments: Any) -> Iterator[tuple[Request, int]]:
     yield from list(serve(*arguments))
 
 
+@mistake("ends when nobody waits")
+def _abandoned(*arguments: Any) -> Iterator[tuple[Request, int]]:
+    """Your loop ends once the last request is admitted. Those still running would be cut off in mid-sentence."""
+    return _slipping("abandoned", *arguments)
+
+
+@mistake("prompt counted in the limit")
+def _prompt_counted(*arguments: Any) -> Iterator[tuple[Request, int]]:
+    """`max_new_tokens` limits the reply alone. A long prompt would get a reply of one token."""
+    return _slipping("prompt counted", *arguments)
+
+
+@mistake("batch one too large")
+def _crowded(*arguments: Any) -> Iterator[tuple[Request, int]]:
+    """You admit a request when `batch_size` are already running."""
+    return _slipping("crowded", *arguments)
+
+
+@mistake("last come, first served")
+def _backwards(*arguments: Any) -> Iterator[tuple[Request, int]]:
+    """You admit from the end of `requests`. Whoever asked first would wait longest."""
+    return _slipping("backwards", *arguments)
+
+
+@mistake("not retired at its end token")
+def _unretired(*arguments: Any) -> Iterator[tuple[Request, int]]:
+    """A request that says an end token stays in your batch, with nothing to feed at the next step."""
+    return _slipping("unretired", *arguments)
+
+
+@mistake("step cut short by an end token")
+def _broken_off(*arguments: Any) -> Iterator[tuple[Request, int]]:
+    """At an end token you leave the loop over the requests. Those after it get no token, and have nothing to feed at
+    the next step. Use `continue`, and not `break`."""
+    return _slipping("break", *arguments)
+
+
+@mistake("kept before it borrows")
+def _kept_early(*arguments: Any) -> Iterator[tuple[Request, int]]:
+    """You append to `kept` before borrowing. When it is full, that pushes out a cache that this request could have
+    used."""
+    return _slipping("kept early", *arguments)
+
+
 SERVE = Joining(
     reference=serve,
     examples=[
@@ -533,6 +693,8 @@ SERVE = Joining(
         ([([1, 2, 3], 3), ([1, 2, 4], 3)], [], 2, set()),
         ([([3, 7], 5), ([4], 1), ([8, 2], 2)], [], 2, set()),
         ([([3, 7], 3), ([4], 4), ([8, 2], 3)], [], 3, set()),
+        ([([3, 7], 4), ([4], 3)], [], 2, set(generate_cached(DECODER, [3, 7], 2)[1:])),
+        ([([3, 7], 2), ([4], 1)], [], 1, set()),
         ([([1, 2, 3], 1)], [[1, 2]], 1, set()),
         ([], [], 1, set()),
     ],
@@ -543,6 +705,7 @@ SERVE = Joining(
     mistakes=[
         *(_static, _flood, _unkept, _kept_late, _skipping),
         *(_end_token_said, _too_long, _always_greedy, _all_at_once),
+        *(_abandoned, _prompt_counted, _crowded, _backwards, _unretired, _broken_off, _kept_early),
     ],
     uses=["packed_logits", "borrow_cache"],
     lends=[*LENT, greedy, _worst],
@@ -650,6 +813,87 @@ def _lost_at_stop(tokenizer: Any, tokens: Iterable[int], stops: list[str]) -> It
             yield piece
 
 
+def _slipping_stream(slip: str, tokenizer: Any, tokens: Iterable[int], stops: list[str]) -> Iterator[str]:
+    """`stream_text`, with one thing wrong."""
+    reply, text, shown = [], "", 0
+    for token in tokens:
+        reply.append(token)
+        text = text + tokenizer.decode([token]) if slip == "alone" else tokenizer.decode(reply)
+        cut, stopped = cut_at_stop(text, stops)
+        if stopped:
+            yield cut[0 if slip == "again at stop" else shown :]
+            if slip == "break":
+                break
+            return
+        safe = safe_to_show(text.rstrip(HALF), stops)
+        yield safe[0 if slip == "again" else shown :]
+        shown = len(text if slip == "held" else safe) + (shown if slip == "summed" else 0)
+    yield (text.rstrip(HALF) if slip == "stripped" else text)[shown:]
+
+
+@mistake("tokens decoded one by one")
+def _one_by_one(tokenizer: Any, tokens: Iterable[int], stops: list[str]) -> Iterator[str]:
+    """You decode each token alone. Two halves of a character then never join: decode the whole reply each time."""
+    return _slipping_stream("alone", tokenizer, tokens, stops)
+
+
+@mistake("stop string shown after all")
+def _flushed_at_stop(tokenizer: Any, tokens: Iterable[int], stops: list[str]) -> Iterator[str]:
+    """After a stop string you go on to yield what was held back, which is the stop string itself. Use `return`, and
+    not `break`."""
+    return _slipping_stream("break", tokenizer, tokens, stops)
+
+
+@mistake("safe text shown again")
+def _safe_again(tokenizer: Any, tokens: Iterable[int], stops: list[str]) -> Iterator[str]:
+    """`safe_to_show` returns all of the safe text. Yield only the part that is not yet on the screen."""
+    return _slipping_stream("again", tokenizer, tokens, stops)
+
+
+@mistake("text shown again at the stop")
+def _again_at_stop(tokenizer: Any, tokens: Iterable[int], stops: list[str]) -> Iterator[str]:
+    """At the stop string you yield all that comes before it. Most of that is on the screen already."""
+    return _slipping_stream("again at stop", tokenizer, tokens, stops)
+
+
+@mistake("held text counted as shown")
+def _held_as_shown(tokenizer: Any, tokens: Iterable[int], stops: list[str]) -> Iterator[str]:
+    """You count all of the text as shown, with the part that you held back. Those letters would never appear."""
+    return _slipping_stream("held", tokenizer, tokens, stops)
+
+
+@mistake("shown text counted twice")
+def _summed(tokenizer: Any, tokens: Iterable[int], stops: list[str]) -> Iterator[str]:
+    """You add the length of all the safe text to your count, and it includes what you had counted. Replies would
+    lose more letters at every token."""
+    return _slipping_stream("summed", tokenizer, tokens, stops)
+
+
+@mistake("last half character lost")
+def _stripped_at_end(tokenizer: Any, tokens: Iterable[int], stops: list[str]) -> Iterator[str]:
+    """When the tokens run out, yield all that you held back, with any replacement character that you stripped."""
+    return _slipping_stream("stripped", tokenizer, tokens, stops)
+
+
+@mistake("stripped after holding back")
+def _stripped_late(tokenizer: Any, tokens: Iterable[int], stops: list[str]) -> Iterator[str]:
+    """Strip the replacement character first. While it is there, it hides the start of a stop string before it."""
+    return _stream(tokenizer, tokens, stops, lambda text: safe_to_show(text, stops).rstrip(HALF))
+
+
+@mistake("stripped from the middle too")
+def _stripped_everywhere(tokenizer: Any, tokens: Iterable[int], stops: list[str]) -> Iterator[str]:
+    """Strip replacement characters only from the end. One with text after it will never be mended, and is part of
+    the reply."""
+    return _stream(tokenizer, tokens, stops, lambda text: safe_to_show(text.replace(HALF, ""), stops))
+
+
+@mistake("only one half character stripped")
+def _stripped_once(tokenizer: Any, tokens: Iterable[int], stops: list[str]) -> Iterator[str]:
+    """The text can end in several replacement characters. `rstrip` takes them all."""
+    return _stream(tokenizer, tokens, stops, lambda text: safe_to_show(text.removesuffix(HALF), stops))
+
+
 STREAM_TEXT = Joining(
     reference=stream_text,
     examples=[
@@ -660,12 +904,17 @@ STREAM_TEXT = Joining(
         _says(" the é."),
         _says(" the é.", " é"),
         _says(" the é", short_by=1),
+        (_says(" the é", short_by=1)[0] + _says("é", short_by=1)[0] + _says(".")[0], []),
         _says(""),
     ],
     draw=_draw_stream,
     run=_observe_stream,
     shown=lambda ids, stops: {"tokens, each decoded alone": [_tokenizer().decode(i) for i in ids], "stops": stops},
-    mistakes=[_repeating, _hasty, _halves, _no_flush, _drained, _lost_at_stop],
+    mistakes=[
+        *(_repeating, _hasty, _halves, _no_flush, _drained, _lost_at_stop),
+        *(_one_by_one, _flushed_at_stop, _safe_again, _again_at_stop, _held_as_shown, _summed),
+        *(_stripped_at_end, _stripped_late, _stripped_everywhere, _stripped_once),
+    ],
 )
 
 
@@ -704,6 +953,7 @@ def _observe_sending(answer: Callable[..., Any], contents: list[str], text: str,
     def complete(prompt: list[int]) -> str:
         require(all(isinstance(token, int) for token in prompt), "`complete` takes ids: encode the messages first.")
         prompts.append("".join(map(chr, prompt)))
+        require(prompts[-1].count("S") < 2, "The prompt has the system message twice. Turn 0 starts at `messages[1]`.")
         if interrupted:
             raise _CtrlC
         return "ok"
@@ -788,6 +1038,18 @@ def _trimmed(messages: Messages, text: str, encode: Encode, complete: Complete, 
     return reply
 
 
+@mistake("messages counted, not tokens")
+def _by_messages(messages: Messages, text: str, encode: Encode, complete: Complete, budget: int) -> str:
+    """You measure a turn by its number of messages. The budget is in tokens: use `len(encode(turn))`."""
+    return _sent_with(lambda chat: _window(chat, lambda t: [0] * len(t), budget), messages, text, encode, complete, 0)
+
+
+@mistake("system message counted")
+def _system_counted(messages: Messages, text: str, encode: Encode, complete: Complete, budget: int) -> str:
+    """You charge the system message to the budget. Here `budget` is for the turns alone, so you drop them too soon."""
+    return send(messages, text, encode, complete, budget - len(encode(messages[:1])))
+
+
 SEND = Joining(
     reference=send,
     examples=[
@@ -796,13 +1058,17 @@ SEND = Joining(
         (["s", "a", "b", "c", "d"], "ee", 10, False),
         (["s", "a", "b", "c", "d"], "e", 10, False),
         (["s", "a", "b", "c", "d", "e", "f"], "g", 9, False),
+        (["s", "a", "b", "c", "d"], "e", 4, False),
         (["s"], "a", 10, True),
     ],
     draw=_draw_sending,
     run=_observe_sending,
     shown=_show_sending,
     note="Here `encode` makes a token of each role's initial, S, U or A, and of each letter of content.",
-    mistakes=[_everything, _no_system, _half_turns, _uncounted, _orphan, _forgetful, _trimmed],
+    mistakes=[
+        *(_everything, _no_system, _half_turns, _uncounted, _orphan),
+        *(_forgetful, _trimmed, _by_messages, _system_counted),
+    ],
 )
 
 EXERCISES = [PACKED_ATTENTION, PACKED_LOGITS, BORROW_CACHE, SERVE, STREAM_TEXT, SEND]
