@@ -14,14 +14,17 @@ from IPython.core.inputtransformer2 import TransformerManager
 def define(names: Iterable[str], cells: Iterable[str], filename: str) -> dict[str, Any]:
     """Run the imports, and the statements that `names` depend on. Any that fails is passed over."""
     statements = [statement for cell in cells for statement in _statements(cell)]
+    imports = [statement for statement in statements if isinstance(statement, ast.Import | ast.ImportFrom)]
+    modules = set().union(*map(_binds, imports))  # `torch.save(...)` is an experiment, and `TABLE.update(...)` is not.
+    writes = {statement: _binds(statement) | (_changes(statement) - modules) for statement in statements}
     wanted, count = set(names), 0
     while count < len(wanted):
         count = len(wanted)
-        wanted.update(*(_reads(statement) for statement in statements if _writes(statement) & wanted))
+        wanted.update(*(_reads(statement) for statement in statements if writes[statement] & wanted))
 
     namespace: dict[str, Any] = {"__name__": "__main__"}
     for statement in statements:
-        if isinstance(statement, ast.Import | ast.ImportFrom) or _writes(statement) & wanted:
+        if statement in imports or writes[statement] & wanted:
             with suppress(Exception), redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
                 exec(compile(ast.Module([statement], []), filename, "exec"), namespace)
     return namespace
@@ -40,8 +43,22 @@ def _scope(statement: ast.stmt) -> symtable.SymbolTable:
     return symtable.symtable(ast.unparse(statement), "cell", "exec")
 
 
-def _writes(statement: ast.stmt) -> set[str]:
+def _binds(statement: ast.stmt) -> set[str]:
     return {symbol.get_name() for symbol in _scope(statement).get_symbols() if symbol.is_local()}
+
+
+def _changes(statement: ast.stmt) -> set[str]:
+    """The name whose object a statement may change in place, as in `x[0] = 1` or `x.append(1)`."""
+    match statement:
+        case (
+            ast.Assign(targets=[node])
+            | ast.AugAssign(target=node)
+            | ast.Expr(value=ast.Call(func=ast.Attribute(value=node)))
+        ):
+            while isinstance(node, ast.Attribute | ast.Subscript):
+                node = node.value
+            return {node.id} if isinstance(node, ast.Name) else set()
+    return set()
 
 
 def _reads(statement: ast.stmt) -> set[str]:

@@ -7,9 +7,10 @@ from typing import Any
 
 from helpers.course.checking.checker import Checker
 from helpers.course.definitions import define
+from helpers.course.grading.lesson import hidden_line
 from helpers.course.lessons import lesson_names
 from helpers.course.notice import Notice
-from helpers.course.progress import Standing, standings
+from helpers.course.progress import NOT_FOUND, Standing, standings
 from helpers.course.widgets.page import chip, join, paragraph, table
 from helpers.errors import UsageError
 
@@ -23,6 +24,13 @@ WANTED = {
     "04_kv_cache": ["rotate", "causal_mask", "attend", "cached_attention"],
     "05_long_chats": ["reusable_prefix", "crop_cache", "first_kept_turn"],
 }
+REASONS = {
+    "not yet": "it fails a check",
+    "does not run": "its cell does not run",
+    "stopped": "it loops for ever, or crashes",
+    "passed": "it passes in its lesson, but not by itself: does it rely on a cell that defines nothing?",
+}
+"""Why the reference stands in, for each of the grader's statuses that doesn't say so by itself."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,8 @@ class Parts:
         ]
         own = sum(not part.why_not_yours for part in self._parts.values())
         summary = f"{own} of {len(rows)} parts are yours, from the notebooks saved in {self._folder.resolve().name}/."
+        if all(part.why_not_yours == NOT_FOUND for part in self._parts.values()):
+            summary = f"There is no lesson in {self._folder.resolve()}. Pass the folder that holds yours."
         return join(paragraph(summary), table(rows, ["lesson", "part", "whose", "why not yours"]))
 
 
@@ -68,21 +78,22 @@ def gather_parts(folder: str | Path = "..") -> Parts:
     except UsageError as error:
         raise Notice(str(error)) from None
     by_lesson = {standing.lesson.name: standing for standing in found}
-    parts: dict[str, Part] = {}
-    for lesson in WANTED:
-        parts |= _parts_of(lesson, by_lesson.get(lesson))
+    parts = {name: _part(lesson, name, by_lesson.get(lesson)) for lesson, names in WANTED.items() for name in names}
     return Parts(parts, Path(folder))
 
 
-def _parts_of(lesson: str, standing: Standing | None) -> dict[str, Part]:
-    statuses = {name: standing.status(name) if standing else "lesson not handed out" for name in WANTED[lesson]}
-    passed = [name for name, status in statuses.items() if status == "passed"]
-    namespace = define(passed, standing.code, standing.path.name) if standing and passed else {}
-    for name in statuses.keys() - passed:  # Never called here: it may be a loop that doesn't end.
-        namespace.pop(name, None)
-    chosen, solved = Checker(lesson).choose(statuses, namespace)
-    reasons = {"not yet": "it fails a check", "passed": "it needs a cell that is not a definition, or is redefined"}
-    return {
-        name: Part(lesson, chosen[name], "" if name in solved else reasons.get(status, status))
-        for name, status in statuses.items()
-    }
+def _part(lesson: str, name: str, standing: Standing | None) -> Part:
+    check = Checker(lesson)
+    if standing is None:
+        return Part(lesson, check.exercises[name].reference, "lesson not handed out")
+    passed = [other for other in WANTED[lesson] if standing.status(other) == "passed"]
+    tested_at = max((index for index, cell in enumerate(standing.code) if hidden_line(name) in cell), default=0)
+    for code in (standing.code[:tested_at], standing.code):  # As in grading, a helper may stand below its use.
+        namespace = define(passed, code, standing.path.name)
+        for other in check.exercises.keys() - passed:  # Never called here: it may be a loop that doesn't end.
+            namespace.pop(other, None)
+        chosen, solved = check.choose([name], namespace)
+        if name in solved or name not in passed:
+            break
+    status = standing.status(name)
+    return Part(lesson, chosen[name], "" if name in solved else REASONS.get(status, status))

@@ -13,7 +13,7 @@ from typing import Any
 from nbformat import NotebookNode
 
 from helpers.course.grading.instructor import fingerprint
-from helpers.course.grading.lesson import Lesson, is_demo, is_test
+from helpers.course.grading.lesson import Lesson, is_demo
 from helpers.course.grading.reading import read_cells
 from helpers.course.grading.rebuilding import rebuild
 from helpers.course.lessons import notebook_path
@@ -22,6 +22,7 @@ from helpers.errors import UsageError
 SCORES = ".scores.json"
 """Spares scoring a notebook twice. It holds nothing that can't be worked out again."""
 TICK_SECONDS = 2
+NOT_FOUND = "notebook not found"
 
 
 @dataclass
@@ -29,7 +30,7 @@ class Standing:
     lesson: Lesson
     path: Path
     code: list[str] = field(default_factory=list)
-    """The cells that grading runs, without the tests. It is empty until the learner has changed one."""
+    """The cells that grading runs. It is empty until the learner has changed one."""
     statuses: dict[str, str] = field(default_factory=dict)
     """For each exercise, "passed", "not yet" and so on. It is empty until the notebook has been scored."""
     problem: str = ""
@@ -70,14 +71,14 @@ def _read(lesson: Lesson, folder: Path) -> Standing:
     try:
         code = _code(rebuild(lesson, read_cells(path.read_bytes()))[0])
     except OSError:
-        return Standing(lesson, path, problem="notebook not found")
+        return Standing(lesson, path, problem=NOT_FOUND)
     except UsageError:
         return Standing(lesson, path, problem="notebook unreadable")
-    return Standing(lesson, path, [] if code == _code(lesson.notebook) else code)
+    return Standing(lesson, path, [] if code == _code(rebuild(lesson, [])[0]) else code)
 
 
 def _code(notebook: NotebookNode) -> list[str]:
-    return [cell.source for cell in notebook.cells if cell.cell_type == "code" and not (is_demo(cell) or is_test(cell))]
+    return [cell.source for cell in notebook.cells if cell.cell_type == "code" and not is_demo(cell)]
 
 
 def _digest(standing: Standing) -> str:

@@ -77,9 +77,10 @@ def test_a_function_is_taken_with_what_it_needs_and_without_the_experiments(tmp_
         "%matplotlib inline\n!echo hello\nfrom math import *\nimport missing_module",
         f"x = open({str(tmp_path / 'ran')!r}, 'w')\nprint(f(model))",
         "def broken(:",
-        "BASE = 2\nSCALE = BASE * 5\nSCALE += 1",
+        "BASE = {}\nBASE['a'] = 2\nBASE.update(b=5)\nSCALE = BASE['a'] * BASE['b']\nSCALE += 1",
+        f"import os\nos.mkdir({str(tmp_path / 'ran')!r})",
         "def f(x):\n    return [helper(x) for _ in range(1)]\n\nf(undefined)",
-        "def helper(x): return sqrt(x) * SCALE",
+        "def helper(x): return os and sqrt(x) * SCALE",
     ]
     assert define(["f"], cells, "notebook")["f"](4) == [22]
     assert not (tmp_path / "ran").exists()
@@ -87,10 +88,10 @@ def test_a_function_is_taken_with_what_it_needs_and_without_the_experiments(tmp_
 
 ROTATE = """
 def rotate(x, positions, frequencies):
-    TURNS.append(1)
+    print("mine")
     return turned(*x.chunk(2, dim=-1), positions[:, None] * frequencies)
 """
-HELPER = "TURNS = []\ndef turned(a, b, t): return torch.cat([a * t.cos() - b * t.sin(), a * t.sin() + b * t.cos()], -1)"
+HELPER = "def turned(a, b, t): return torch.cat([a * t.cos() - b * t.sin(), a * t.sin() + b * t.cos()], -1)"
 
 
 @pytest.fixture(scope="module")
@@ -100,14 +101,14 @@ def worked(tmp_path_factory):
     shutil.copy(notebook_path("01_generation_loop", solutions_folder()), notebook_path("01_generation_loop", folder))
     answer(folder, "02_batching", left_pad="def left_pad(prompts, pad_id): return prompts, prompts")
     notebook_path("03_chat_templates", folder).write_text("{")
-    answer(folder, "04_kv_cache", added=[HELPER, "model(1)"], rotate=ROTATE)
+    answer(folder, "04_kv_cache", added=[HELPER, "model(1)"], rotate=ROTATE, cache_bytes="turned = None")
     answer(folder, "05_long_chats", first_kept_turn="def first_kept_turn(lengths, budget): __import__('os')._exit(1)")
     os.utime(notebook_path("01_generation_loop", folder), (2e9, 2e9))
     return folder
 
 
 @pytest.mark.slow
-def test_parts_are_the_learners_only_where_they_pass(worked):
+def test_parts_are_the_learners_only_where_they_pass(worked, capsys):
     parts = gather_parts(worked)
     assert {name: parts.whose[name] for name in ("keep_top_p", "left_pad", "encode_once", "rotate", "attend")} == {
         "keep_top_p": "yours",
@@ -116,12 +117,13 @@ def test_parts_are_the_learners_only_where_they_pass(worked):
         "rotate": "yours",
         "attend": "reference (not written yet)",
     }
-    assert parts.whose["first_kept_turn"] == "reference (stopped)" and parts.first_kept_turn([3, 3, 3, 3], 10) == 2
+    assert parts.whose["first_kept_turn"] == "reference (it loops for ever, or crashes)"
+    assert parts.first_kept_turn([3, 3, 3, 3], 10) == 2
 
-    turns, x = parts.rotate.__globals__["TURNS"], torch.ones(1, 1, 1, 2)
-    turns.clear()
+    x = torch.ones(1, 1, 1, 2)
+    capsys.readouterr()
     parts.cached_attention(x, x, x, LayerCache(x, x), torch.ones(1))
-    assert len(turns) == 2, "the reference's attention should run the learner's rotation"
+    assert capsys.readouterr().out == "mine\n" * 2, "the reference's attention should run the learner's rotation"
 
 
 @pytest.mark.slow

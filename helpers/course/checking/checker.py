@@ -3,7 +3,7 @@
 import inspect
 import os
 import sys
-from collections.abc import Callable, Collection, Generator, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import wraps
 from importlib import import_module
 from itertools import islice
@@ -106,7 +106,7 @@ def _using(function: Callable[..., Any], namespace: dict[str, Any], parts: dict[
     if not parts or inspect.isclass(function):
         return function
 
-    def resume(generator: Generator[Any, None, None]) -> Iterator[Any]:
+    def resume(generator: Iterator[Any]) -> Iterator[Any]:
         while True:
             with rebound(namespace, parts):
                 following = list(islice(generator, 1))

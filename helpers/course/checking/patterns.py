@@ -19,7 +19,8 @@ def pattern(expected: Any, actual: Any, tolerance: float) -> str:
     if isinstance(expected, str | list | tuple) and len(expected) != len(actual):
         return _of_lengths(expected, actual, tolerance)
     if isinstance(expected, list | tuple) and all(map(_is_number, (*expected, *actual))):
-        return _of_numbers(*(torch.tensor(items, dtype=torch.float64) for items in (expected, actual)), tolerance)
+        right, own = torch.tensor([expected, actual], dtype=torch.float64)
+        return _of_numbers(right, own, tolerance)
     return ""
 
 

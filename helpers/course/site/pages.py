@@ -20,7 +20,7 @@ class _MathML(IPythonRenderer):
 
 
 class _Exporter(HTMLExporter):
-    def markdown2html(self, source: str) -> str:  # type: ignore[override]
+    def markdown2html(self, source: str) -> str:
         return MarkdownWithMath(renderer=_MathML(escape=False, exclude_anchor_links=True)).render(source)
 
 
