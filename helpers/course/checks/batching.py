@@ -414,6 +414,13 @@ def _mask_rebuilt(model: Any, ids: Tensor, mask: Tensor, limit: int, stop_ids: s
     return ids
 
 
+@mistake("never stops")
+def _never_stops(model: Any, ids: Tensor, mask: Tensor, limit: int, stop_ids: set[int], pad_id: int) -> Tensor:
+    """No stop id is ever noticed. If your token is a tensor, `token in stop_ids` is always False, because a set
+    finds tensors by identity. Every row would run to the limit."""
+    return greedy_batch(model, ids, mask, limit, set(), pad_id)
+
+
 GREEDY_BATCH = Exercise(
     reference=greedy_batch,
     examples=[
@@ -426,7 +433,7 @@ GREEDY_BATCH = Exercise(
     draw=_draw_finishing,
     run=_observe_batch,
     shown=_show_batch,
-    mistakes=[_any_stops_all, _go_on_talking, _forgotten, _runs_on, _end_replaced, _mask_rebuilt],
+    mistakes=[_any_stops_all, _go_on_talking, _forgotten, _runs_on, _end_replaced, _mask_rebuilt, _never_stops],
     uses=["position_ids", "batch_logits"],
     forbids=["GenerationMixin.generate"],
 )
@@ -510,6 +517,7 @@ def _observe_buckets(answer: Callable[..., Any], lengths: list[int], batch_size:
     require(isinstance(buckets, list | tuple), "Return a list of batches, each a list of indices.")
     used = sorted(int(index) for bucket in buckets for index in bucket)
     require(set(used) <= set(range(len(lengths))), f"Some of these are not indices into `lengths`: {buckets}.")
+    require(len(used) <= len(lengths), f"Your batches overlap: {buckets}. Does your `range` step by `batch_size`?")
     grouped = [sorted((lengths[index] for index in bucket), reverse=True) for bucket in buckets]
     return {"lengths, by batch": grouped, "indices, sorted": used}
 
@@ -543,12 +551,20 @@ def _looked_up(lengths: list[int], batch_size: int) -> list[list[int]]:
     return _chunks([lengths.index(length) for length in sorted(lengths, reverse=True)], batch_size)
 
 
+@mistake("batches evened out")
+def _evened(lengths: list[int], batch_size: int) -> list[list[int]]:
+    """You shared the prompts out evenly, as `array_split` does. Every batch but the last should be full."""
+    buckets = bucket_by_length(lengths, batch_size)
+    order = torch.tensor([index for bucket in buckets for index in bucket])
+    return [part.tolist() for part in order.tensor_split(len(buckets))] if buckets else []
+
+
 BUCKET_BY_LENGTH = Exercise(
     reference=bucket_by_length,
     examples=[([5, 90, 7, 80], 2), ([5, 90, 7], 2), ([6, 6, 9, 6], 3), ([4], 8), ([], 2)],
     draw=lambda rng: ([rng.randint(10, 19) for _ in range(rng.randint(1, 9))], rng.randint(1, 4)),
     run=_observe_buckets,
-    mistakes=[_as_they_came, _shortest_first, _remainder_dropped, _looked_up],
+    mistakes=[_as_they_came, _shortest_first, _remainder_dropped, _looked_up, _evened],
 )
 
 EXERCISES = [CHOOSE_PAD_ID, LEFT_PAD, POSITION_IDS, BATCH_LOGITS, GREEDY_BATCH, CUT_REPLIES, BUCKET_BY_LENGTH]

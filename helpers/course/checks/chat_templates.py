@@ -48,6 +48,13 @@ def _header(role: str) -> str:
     return f"{START}{role}{END}\n\n"
 
 
+def _observe_text(answer: Callable[..., Any], messages: Messages, add_generation_prompt: bool) -> Any:
+    text = answer(messages, add_generation_prompt)
+    require(text != "", 'Your text is empty. `a + b if flag else ""` drops `a` too: put brackets round the choice.')
+    require(f"{EOT}\n" not in str(text), f"You put a newline after {EOT}. The next header follows it at once.")
+    return text
+
+
 @mistake("no generation prompt")
 def _no_generation_prompt(messages: Messages, add_generation_prompt: bool) -> str:
     """The text stops before the assistant's header, so the model has to guess who speaks next. Replies would open
@@ -106,6 +113,7 @@ RENDER_HEADERS = Exercise(
         (_chat("Hi", "Yo", system="Obey"), False),
     ],
     draw=lambda rng: (_draw_chat(rng, [*PHRASES, " Hi", "Hi \n", ""]), rng.random() < 0.5),
+    run=_observe_text,
     mistakes=[
         _no_generation_prompt,
         _always_prompting,
@@ -172,6 +180,12 @@ def _bos_anywhere(tokenizer: Any, text: str) -> list[int]:
     return tokenizer.encode(text, add_special_tokens=(tokenizer.bos_token or BOS) not in text)
 
 
+@mistake("test the wrong way round")
+def _flag_inverted(tokenizer: Any, text: str) -> list[int]:
+    """You let the tokenizer add a BOS just when the text has one already. A chat gets two, and a plain prompt none."""
+    return tokenizer.encode(text, add_special_tokens=text.startswith(tokenizer.bos_token or BOS))
+
+
 ENCODE_ONCE = Exercise(
     reference=encode_once,
     examples=[
@@ -187,7 +201,7 @@ ENCODE_ONCE = Exercise(
     run=_observe_tokens,
     shown=_show_encoding,
     note="(Each id is shown as its text.)",
-    mistakes=[_two_bos, _never_added, _forced, _dropped_blindly, _bos_anywhere],
+    mistakes=[_two_bos, _never_added, _forced, _dropped_blindly, _bos_anywhere, _flag_inverted],
 )
 
 
@@ -250,13 +264,20 @@ def _none_kept(tokenizer: Any, configured: Any, turn_end: str) -> set[Any]:
     return end_token_ids(tokenizer, configured, turn_end) | ({configured} if configured is None else set())
 
 
+@mistake("text for an id")
+def _text_kept(tokenizer: Any, configured: Any, turn_end: str) -> set[Any]:
+    """`tokenizer.eos_token` is the token's text, which no generated id will ever equal. Use `eos_token_id`."""
+    others = end_token_ids(tokenizer, configured, turn_end) - {tokenizer.eos_token_id}
+    return others | {tokenizer.eos_token, tokenizer.convert_tokens_to_ids(turn_end)}
+
+
 END_TOKEN_IDS = Exercise(
     reference=end_token_ids,
     examples=[(LLAMA3, None, EOT), (LLAMA3, 7, EOT), (LLAMA3, [7, 8], EOT), (CHATML, 0, "<|im_end|>")],
     draw=_draw_end_tokens,
     draws=24,
     shown=_show_end_tokens,
-    mistakes=[_no_turn_end, _replaced, _first_of_encode, _list_as_member, _zero_is_false, _none_kept],
+    mistakes=[_no_turn_end, _replaced, _first_of_encode, _list_as_member, _zero_is_false, _none_kept, _text_kept],
 )
 
 
@@ -393,7 +414,7 @@ def _always_kept(messages: Messages) -> Messages:
 
 
 def _observe_fit(answer: Callable[..., Any], messages: Messages, budget: int) -> dict[str, Any]:
-    least = count_words(_always_kept(messages))
+    least, last = count_words(_always_kept(messages)), messages[-1]
     try:
         result = answer(messages, budget, count_words)
     except ValueError:
@@ -401,6 +422,8 @@ def _observe_fit(answer: Callable[..., Any], messages: Messages, budget: int) ->
         result = "raises ValueError"
     else:
         require(least <= budget, f"It should raise ValueError: the messages that must stay count {least}.")
+        lost = isinstance(result, list) and last not in result
+        require(not lost, "The last message must stay. If you use `pop` or `del`, each moves the later messages down.")
     return {"result": result, "messages afterwards": messages}
 
 
@@ -555,6 +578,12 @@ def _system_indented(messages: Messages) -> str:
     return " " * (messages[0]["role"] == "system") + render_user_bot(messages)
 
 
+@mistake("replies not labelled")
+def _unlabelled(messages: Messages) -> str:
+    """The bot's role is "assistant", and its messages got no label. The model would read them as the user's words."""
+    return render_user_bot(messages).replace(f"\n{BOT} ", "\n")
+
+
 RENDER_USER_BOT = Exercise(
     reference=render_user_bot,
     examples=[
@@ -566,7 +595,7 @@ RENDER_USER_BOT = Exercise(
         (_chat(" Hi\n"),),
     ],
     draw=lambda rng: (_draw_chat(rng, [*PHRASES, f"a\n{BOT} b\n{USER} c\n{BOT}", f"Say {USER}", " Hi "]),),
-    mistakes=[_trailing_space, _no_bot_line, _forged, _tidied, _stripped, _space_needed, _system_indented],
+    mistakes=[_trailing_space, _no_bot_line, _forged, _tidied, _stripped, _space_needed, _system_indented, _unlabelled],
 )
 
 EXERCISES = [RENDER_HEADERS, ENCODE_ONCE, END_TOKEN_IDS, ENCODE_SAFELY, FIT_TURNS, RENDER_USER_BOT]

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from helpers.course.checking import Case, Exercise, mistake, require
+from helpers.course.checking import Case, Exercise, mistake, require, require_tensor
 from helpers.course.checks import props
 from helpers.decoding.sampling import keep_top_k, keep_top_p
 from helpers.text.stops import cut_at_stop, safe_to_show
@@ -95,7 +95,10 @@ def runner_up(logits: Tensor) -> int:
 
 def _observe_loop(answer: Callable[..., Any], model: Any, prompt: list[int], *rest: Any) -> dict[str, Any]:
     with props.recording(model, most=25):
-        return {"result": answer(model, prompt, *rest), "prompt afterwards": prompt}
+        reply = answer(model, prompt, *rest)
+    tensors = isinstance(reply, list) and any(isinstance(token, Tensor) for token in reply)
+    require(not tensors, "Your ids are tensors, and a set of end tokens would never find them. Take `int` of each.")
+    return {"result": reply, "prompt afterwards": prompt}
 
 
 @mistake("prompt included")
@@ -191,6 +194,13 @@ def _draw_logits(rng: random.Random, ruled_out: bool = False) -> Tensor:
     return torch.tensor(rows if len(rows) > 1 else rows[0])
 
 
+def _observe_probabilities(answer: Callable[..., Any], logits: Tensor, temperature: float) -> Tensor:
+    probs = require_tensor(answer(logits, temperature), logits.shape)
+    pooled = temperature and logits.ndim > 1 and abs(probs.sum() - 1) < 1e-5
+    require(not pooled, "Your rows add up to 1 together, and each should by itself. Sum with `dim=-1, keepdim=True`.")
+    return probs
+
+
 @mistake("multiplied by the temperature")
 def _multiplied(logits: Tensor, temperature: float) -> Tensor:
     """You multiplied where you should divide, so the dial runs backwards: a cautious 0.2 would give noise."""
@@ -241,14 +251,30 @@ def _best_shared(logits: Tensor, temperature: float) -> Tensor:
     return to_probabilities(logits, temperature) if temperature else marked
 
 
+@mistake("one maximum subtracted from every row")
+def _underflow(logits: Tensor, temperature: float) -> Tensor:
+    """You subtracted the whole batch's largest logit. In a row that lies far below it every `exp` rounds to 0, and
+    0 / 0 is NaN. Subtract each row's own."""
+    return _overflow.function(logits - logits.max(), temperature)
+
+
 _THREE = torch.tensor([1.0, 3.0, 2.0])
 _TWO_ROWS = torch.tensor([[1.0, 3.0, 2.0], [0.5, -1.0, 0.0]])
 
 TO_PROBABILITIES = Exercise(
     reference=to_probabilities,
-    examples=[(_THREE, 1.0), (_THREE, 0.5), (_THREE, 0.0), (_TWO_ROWS, 2.0), (_TWO_ROWS, 0.0), (_THREE + 27, 0.25)],
+    examples=[
+        (_THREE, 1.0),
+        (_THREE, 0.5),
+        (_THREE, 0.0),
+        (_TWO_ROWS, 2.0),
+        (_TWO_ROWS, 0.0),
+        (_THREE + 27, 0.25),
+        (torch.stack([_THREE, _THREE - 30]), 0.25),
+    ],
     draw=lambda rng: (_draw_logits(rng, ruled_out=rng.random() < 0.3), rng.choice([0.0, 0.3, 0.7, 1.0, 1.5, 4.0])),
-    mistakes=[_multiplied, _after_softmax, _by_zero, _wrong_axis, _overflow, _best_of_all, _best_shared],
+    mistakes=[_multiplied, _after_softmax, _by_zero, _wrong_axis, _overflow, _best_of_all, _best_shared, _underflow],
+    run=_observe_probabilities,
     forbids=["TemperatureLogitsWarper.__call__"],
 )
 
@@ -297,11 +323,43 @@ def _shared_threshold(logits: Tensor, k: int) -> Tensor:
     return logits.masked_fill(logits < logits.topk(min(k, logits.shape[-1])).values.min(), -math.inf)
 
 
+@mistake("worst tokens kept")
+def _worst_kept(logits: Tensor, k: int) -> Tensor:
+    """A sort starts from the smallest unless you pass `descending=True`. The model could say only its k least likely
+    tokens."""
+    return logits.masked_fill(logits.argsort().argsort() >= k, -math.inf)
+
+
+@mistake("order taken for rank")
+def _order_for_rank(logits: Tensor, k: int) -> Tensor:
+    """`argsort` says which token comes in each place, and not in which place each token comes. The k that survive
+    would be as good as random. A second `argsort` turns the one into the other."""
+    return logits.masked_fill(logits.argsort(descending=True) >= k, -math.inf)
+
+
+@mistake("rows share their best tokens")
+def _winners_shared(logits: Tensor, k: int) -> Tensor:
+    """Indexing with `[..., indices]` keeps every row's best tokens in all the rows, so a prompt could be given its
+    neighbour's word. `scatter` goes row by row."""
+    winners = logits.topk(min(k, logits.shape[-1])).indices
+    return logits.masked_fill(~torch.isin(torch.arange(logits.shape[-1]), winners), -math.inf)
+
+
 KEEP_TOP_K = Exercise(
     reference=keep_top_k,
     examples=[(_THREE, 2), (_THREE, 1), (-_THREE, 2), (_TWO_ROWS, 2), (_THREE, 5), (_TWO_ROWS, 3)],
     draw=lambda rng: (_draw_logits(rng, ruled_out=rng.random() < 0.3), rng.randint(1, 6)),
-    mistakes=[_zeroed, _one_short, _winners_only, _k_too_large, _k_by_rows, _shared_threshold],
+    mistakes=[
+        _zeroed,
+        _one_short,
+        _winners_only,
+        _k_too_large,
+        _k_by_rows,
+        _shared_threshold,
+        _worst_kept,
+        _order_for_rank,
+        _winners_shared,
+    ],
     forbids=["TopKLogitsWarper.__call__"],
 )
 
@@ -363,6 +421,22 @@ def _ascending(logits: Tensor, p: float) -> Tensor:
     return logits.masked_fill(surplus.scatter(-1, order, surplus), -math.inf)
 
 
+@mistake("total rolled round")
+def _rolled(logits: Tensor, p: float) -> Tensor:
+    """`roll` brings the last total, which is 1, round to the front, so the model's favourite is always ruled out.
+    The total before the first token is 0."""
+    probs, order = logits.softmax(-1).sort(descending=True)
+    surplus = probs.cumsum(-1).roll(1, -1) >= p
+    return logits.masked_fill(surplus.scatter(-1, order, surplus), -math.inf)
+
+
+@mistake("probabilities for logits")
+def _probabilities_kept(logits: Tensor, p: float) -> Tensor:
+    """The right tokens survive, but you return their probabilities. Softmax comes next, and would make them all about
+    equally likely. Mask the logits that you were given."""
+    return logits.softmax(-1).masked_fill(keep_top_p(logits, p).isinf(), -math.inf)
+
+
 _LIKELY = torch.tensor([0.1, 0.6, 0.3]).log()
 
 KEEP_TOP_P = Exercise(
@@ -370,7 +444,16 @@ KEEP_TOP_P = Exercise(
     examples=[(_LIKELY, 0.8), (_LIKELY, 0.5), (_LIKELY, 1.0), (_TWO_ROWS, 0.7)],
     draw=_draw_top_p,
     shown=lambda logits, p: {"logits": logits, "(as probabilities)": logits.softmax(-1), "p": p},
-    mistakes=[_crossing_dropped, _left_sorted, _unsorted, _mask_misplaced, _gathered, _ascending],
+    mistakes=[
+        _crossing_dropped,
+        _left_sorted,
+        _unsorted,
+        _mask_misplaced,
+        _gathered,
+        _ascending,
+        _rolled,
+        _probabilities_kept,
+    ],
     forbids=["TopPLogitsWarper.__call__"],
 )
 
@@ -472,6 +555,19 @@ def _prompt_counted(model: Any, prompt: list[int], limit: int, stop_ids: set[int
     return generate_until(model, prompt, limit - len(prompt), stop_ids, choose)
 
 
+@mistake("loop not left")
+def _no_break(model: Any, prompt: list[int], limit: int, stop_ids: set[int], choose: Choose) -> Any:
+    """You notice the end token, and go on all the same. Every reply would run to the limit: `return` or `break`."""
+    said, _ = generate_until(model, prompt, limit, set(), choose)
+    return said, "length" if stop_ids.isdisjoint(said) else "stop"
+
+
+@mistake("nothing fed back")
+def _prompt_alone(model: Any, prompt: list[int], *rest: Any) -> Any:
+    """Every step saw the prompt alone, so a real model would say its first word over and over. Feed the reply too."""
+    return generate_until(lambda ids: model(ids[:, : len(prompt)]), prompt, *rest)
+
+
 GENERATE_UNTIL = Exercise(
     reference=generate_until,
     examples=[
@@ -485,7 +581,17 @@ GENERATE_UNTIL = Exercise(
     draw=_draw_stopping,
     run=_observe_stopping,
     shown=_show_stopping,
-    mistakes=[_end_kept, _one_stop_id, _never_stops, _cut_afterwards, _always_greedy, _chosen_twice, _prompt_counted],
+    mistakes=[
+        _end_kept,
+        _one_stop_id,
+        _never_stops,
+        _cut_afterwards,
+        _always_greedy,
+        _chosen_twice,
+        _prompt_counted,
+        _no_break,
+        _prompt_alone,
+    ],
     uses=["next_token_logits"],
     forbids=NO_GENERATE,
 )
@@ -499,6 +605,12 @@ def _draw_stops(rng: random.Random) -> Case:
         return "".join(rng.choices("ab.\n", weights=[4, 4, 1, 1], k=rng.randint(1, longest)))
 
     return word(10), [word(3) + rng.choice("ab") for _ in range(rng.randint(1, 3))]
+
+
+def _draw_stopped(rng: random.Random) -> Case:
+    """Half of the texts go on to hold every stop string, in any order."""
+    text, stops = _draw_stops(rng)
+    return text + "".join(rng.sample(stops, rng.choice([0, len(stops)]))), stops
 
 
 @mistake("stop string kept")
@@ -537,6 +649,13 @@ def _cut_in_turn(text: str, stops: list[str]) -> tuple[str, bool]:
     return before, before != text
 
 
+@mistake("-1 taken for a place")
+def _minus_one(text: str, stops: list[str]) -> tuple[str, bool]:
+    """`find` gives -1 for a stop string that is absent, and that wins the `min`. The reply would lose its last
+    character, and keep the stop string. Leave the absent ones out."""
+    return (text[: min(map(text.find, stops))], True) if cut_at_stop(text, stops)[1] else (text, False)
+
+
 CUT_AT_STOP = Exercise(
     reference=cut_at_stop,
     examples=[
@@ -545,13 +664,14 @@ CUT_AT_STOP = Exercise(
         (" Thursday, Friday", ["day, Fri"]),
         ("a;b.c", [".", ";"]),
         ("a.b.", ["."]),
+        ("a.bc", [".", ";"]),
         ("\nUser:", ["\nUser:"]),
         ("Hi\nUser:", ["User:", "\nUser:"]),
         ("Yes", []),
     ],
-    draw=_draw_stops,
+    draw=_draw_stopped,
     draws=40,
-    mistakes=[_stop_kept, _list_order, _only_at_end, _index_zero, _cut_in_turn],
+    mistakes=[_stop_kept, _list_order, _only_at_end, _index_zero, _cut_in_turn, _minus_one],
 )
 
 
@@ -605,6 +725,12 @@ def _first_shown(text: str, stops: list[str]) -> str:
     return text[:1] + safe_to_show(text[1:], stops)
 
 
+@mistake("sliced to minus zero")
+def _all_held(text: str, stops: list[str]) -> str:
+    """`text[:-0]` is empty, so with nothing to hold back you show nothing. Slice to `len(text) - held`."""
+    return text[: len(safe_to_show(text, stops)) - len(text)]
+
+
 SAFE_TO_SHOW = Exercise(
     reference=safe_to_show,
     examples=[
@@ -619,7 +745,7 @@ SAFE_TO_SHOW = Exercise(
     ],
     draw=_draw_unfinished,
     draws=40,
-    mistakes=[_nothing_held, _always_held, _shortest_held, _first_fit, _anywhere_in_stop, _first_shown],
+    mistakes=[_nothing_held, _always_held, _shortest_held, _first_fit, _anywhere_in_stop, _first_shown, _all_held],
 )
 
 EXERCISES = [

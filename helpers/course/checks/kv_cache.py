@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from helpers.course.checking import Case, Exercise, mistake, require_tensor
+from helpers.course.checking import Case, Exercise, mistake, require, require_tensor
 from helpers.course.checks import props
 from helpers.course.short_decoder import LayerCache, ShortDecoder, attend, cached_attention, causal_mask, rotate
 
@@ -95,6 +95,13 @@ ROTATE = Exercise(
 # causal_mask
 
 
+def _observe_mask(answer: Callable[..., Any], cached: int, new: int) -> Tensor:
+    mask = require_tensor(answer(cached, new), [new, cached + new])
+    upper = new > 1 and mask[:, cached:].bool().equal(causal_mask(0, new).T)
+    require(not upper, "You kept the upper triangle, so each token sees those after it. The lower one is `tril`.")
+    return mask
+
+
 @mistake("diagonal not shifted")
 def _top_left(cached: int, new: int) -> Tensor:
     """Your triangle starts in the top left corner, as if nothing were cached. Row 0 is the token at position
@@ -148,6 +155,7 @@ CAUSAL_MASK = Exercise(
     reference=causal_mask,
     examples=[(0, 3), (3, 1), (2, 2), (0, 1)],
     draw=lambda rng: (rng.randint(0, 9), rng.randint(1, 6)),
+    run=_observe_mask,
     mistakes=[_top_left, _no_diagonal, _sees_ahead, _inverted, _float_mask, _one_ahead, _shifted_by_new],
     note="A row is a new token, and a column is a key. 1 is True: may see.",
 )
@@ -246,6 +254,12 @@ def _overscaled(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> 
     return attend(queries / math.sqrt(queries.shape[-1]), keys, values, mask)
 
 
+@mistake("softmax along the heads")
+def _across_heads(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """The scores have four axes, and axis 1 is `head`. Heads would compete, where keys should. Use `dim=-1`."""
+    return _attend_with(lambda scores: scores.masked_fill(~mask, -math.inf).softmax(1), queries, keys, values)
+
+
 _TWO_KEYS, _TWO_VALUES = _one_head([0, 0], [1, 1]), _one_head([10, 0], [0, 10])
 
 ATTEND = Exercise(
@@ -259,7 +273,17 @@ ATTEND = Exercise(
     draw=_draw_heads,
     run=_observe_heads,
     shown=_show_heads,
-    mistakes=[_unscaled, _tiled, _ungrouped, _unmasked, _zero_scores, _masked_late, _allowed_hidden, _overscaled],
+    mistakes=[
+        _unscaled,
+        _tiled,
+        _ungrouped,
+        _unmasked,
+        _zero_scores,
+        _masked_late,
+        _allowed_hidden,
+        _overscaled,
+        _across_heads,
+    ],
     forbids=["scaled_dot_product_attention", "eager_attention_forward", "sdpa_attention_forward"],
 )
 
@@ -480,6 +504,13 @@ def _first_lost(decoder: ShortDecoder, prompt: list[int], max_new_tokens: int) -
     return generate_cached(decoder, prompt, max_new_tokens + 1)[1:]
 
 
+@mistake("argmax of one number")
+def _one_logit(decoder: ShortDecoder, prompt: list[int], max_new_tokens: int) -> list[int]:
+    """The decoder returns `[1, vocab]`, with no axis for positions. `[0, -1]` is then a single logit, whose argmax is
+    always 0."""
+    return [0 for _ in generate_cached(decoder, prompt, max_new_tokens)]
+
+
 GENERATE_CACHED = Exercise(
     reference=generate_cached,
     examples=[(DECODER, [3, 7, 4], 3), (DECODER, [3, 7], 1), (DECODER, [5], 5)],
@@ -494,6 +525,7 @@ GENERATE_CACHED = Exercise(
         _reply_fed_again,
         _last_fed_twice,
         _first_lost,
+        _one_logit,
     ],
     forbids=["GenerationMixin.generate"],
 )

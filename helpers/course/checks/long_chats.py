@@ -90,6 +90,14 @@ def _last_index(cached: list[int], prompt: list[int]) -> int:
     return reusable_prefix(cached[:-1], prompt[:-1] or prompt)
 
 
+@mistake("no difference taken for no match")
+def _argmin_of_nothing(cached: list[int], prompt: list[int]) -> int:
+    """When nothing differs you return 0, as `argmin` and `argmax` do when all entries are alike. An ordinary turn would
+    compute the whole chat again."""
+    shared = reusable_prefix(cached, prompt)
+    return shared if shared < _by_length.function(cached, prompt) else 0
+
+
 REUSABLE_PREFIX = Exercise(
     reference=reusable_prefix,
     examples=[
@@ -104,7 +112,16 @@ REUSABLE_PREFIX = Exercise(
     ],
     draw=_draw_prompts,
     draws=40,
-    mistakes=[_whole_prompt, _by_length, _all_matches, _all_or_nothing, _one_short, _cache_one_short, _last_index],
+    mistakes=[
+        _whole_prompt,
+        _by_length,
+        _all_matches,
+        _all_or_nothing,
+        _one_short,
+        _cache_one_short,
+        _last_index,
+        _argmin_of_nothing,
+    ],
 )
 
 
@@ -334,6 +351,18 @@ def _recorded_twice(decoder: ShortDecoder, cache: Cache, cached_ids: list[int], 
     return logits
 
 
+@mistake("arguments swapped")
+def _swapped(decoder: ShortDecoder, cache: Cache, cached_ids: list[int], ids: list[int]) -> Tensor:
+    """`reusable_prefix` takes the cached ids first. The other way round it holds back the cache's last token, and not
+    the prompt's: each step of decode would feed two tokens, and "regenerate" none."""
+    shared = reusable_prefix(ids, cached_ids)
+    del cached_ids[shared:]
+    crop_cache(cache, shared)
+    logits = _feed(decoder, cache, ids[shared:])
+    cached_ids[:] = ids
+    return logits
+
+
 CATCH_UP = Exercise(
     reference=catch_up,
     examples=[
@@ -355,6 +384,7 @@ CATCH_UP = Exercise(
         _forgotten_late,
         _cropped_sometimes,
         _recorded_twice,
+        _swapped,
     ],
     uses=["reusable_prefix", "crop_cache"],
 )
@@ -624,6 +654,27 @@ def _always_cut(lengths: list[int], budget: int) -> int:
     return _replay(lengths, lambda _: True, lambda length: min(budget // 2, budget - length))
 
 
+@mistake("one turn dropped at a time")
+def _if_for_while(lengths: list[int], budget: int) -> int:
+    """On an overflow you drop a single turn, as an `if` does where a `while` is needed. The window would stay full, or
+    too full, and lose its cache at every turn."""
+    start = 0
+    for new in range(1, len(lengths)):
+        start += sum(lengths[start : new + 1]) > budget
+    return start
+
+
+@mistake("newest turns dropped")
+def _wrong_turns(lengths: list[int], budget: int) -> int:
+    """You drop from the end of the window, as `pop()` does, and the oldest turn is at index 0. The model would forget
+    what was said a moment ago."""
+    window: list[int] = []
+    for length in lengths:
+        room = min(budget // 2, budget - length) if sum(window) + length > budget else budget
+        window = [kept for index, kept in enumerate(window) if sum(window[: index + 1]) <= room] + [length]
+    return len(lengths) - len(window)
+
+
 FIRST_KEPT_TURN = Exercise(
     reference=first_kept_turn,
     examples=[
@@ -639,7 +690,17 @@ FIRST_KEPT_TURN = Exercise(
     ],
     draw=_draw_turns,
     draws=40,
-    mistakes=[_fewest, _no_replay, _half_only, _half_with_new, _cut_early, _newest_dropped, _always_cut],
+    mistakes=[
+        _fewest,
+        _no_replay,
+        _half_only,
+        _half_with_new,
+        _cut_early,
+        _newest_dropped,
+        _always_cut,
+        _if_for_while,
+        _wrong_turns,
+    ],
 )
 
 EXERCISES = [REUSABLE_PREFIX, CROP_CACHE, CATCH_UP, CHAT_REPLY, FIRST_KEPT_TURN]

@@ -323,6 +323,12 @@ def _too_wide(examples: Examples, end_id: int, pad_id: int) -> Pair:
     return ids[:-1], labels[:-1]
 
 
+@mistake("pad id ignored")
+def _zero_padded(examples: Examples, end_id: int, pad_id: int) -> Pair:
+    """You padded with 0 whatever `pad_id` is. In GPT-2 id 0 is "!", which would show when the rows are decoded."""
+    return training_batch(examples, end_id, 0)
+
+
 _TWO_EXAMPLES = [([5, 6], [7, 8]), ([5], [9])]
 
 TRAINING_BATCH = Exercise(
@@ -345,6 +351,7 @@ TRAINING_BATCH = Exercise(
         _examples_changed,
         _end_ignored,
         _too_wide,
+        _zero_padded,
     ],
 )
 
@@ -408,6 +415,20 @@ def _shifted_back(logits: Tensor, labels: Tensor) -> Tensor:
     return cross_entropy(logits[:, 1:].flatten(0, 1), labels[:, :-1].flatten())
 
 
+@mistake("minus sign lost")
+def _no_minus(logits: Tensor, labels: Tensor) -> Tensor:
+    """You return the mean of log p, and the loss is minus that. Training would make the replies ever less likely."""
+    return -reply_loss(logits, labels)
+
+
+@mistake("every position against every label")
+def _all_pairs(logits: Tensor, labels: Tensor) -> Tensor:
+    """Indexing with `[:, labels]` takes all the labels at each position, so the model would learn a reply's words and
+    not their order. `gather` takes one for each."""
+    counts = labels[:, 1:] != IGNORE
+    return -logits[:, :-1][counts].log_softmax(-1)[:, labels[:, 1:][counts]].mean()
+
+
 REPLY_LOSS = Exercise(
     reference=reply_loss,
     examples=[
@@ -417,7 +438,7 @@ REPLY_LOSS = Exercise(
     ],
     draw=lambda rng: _loss_case(rng, _draw_batch(rng)[1], props.VOCAB),
     run=_observe_loss,
-    mistakes=[_not_shifted, _diluted, _by_rows, _softmax_twice, _shifted_back],
+    mistakes=[_not_shifted, _diluted, _by_rows, _softmax_twice, _shifted_back, _no_minus, _all_pairs],
     forbids=["ForCausalLMLoss"],
 )
 
@@ -490,8 +511,8 @@ def _never_cleared(model: Any, optimizer: Any, ids: Tensor, labels: Tensor) -> f
 
 @mistake("nothing learned")
 def _nothing_learned(model: Any, optimizer: Any, ids: Tensor, labels: Tensor) -> float:
-    """The adapter never moved. Either `backward` or `step` is missing, or `zero_grad` comes between them and wipes the
-    gradients. A real run would end with no error, and save an adapter that does nothing."""
+    """The adapter never moved. Call `backward()` and then `step()`, in that order, with no `zero_grad` between them to
+    wipe the gradients. A real run would end with no error, and save an adapter that does nothing."""
     return reply_loss(model(ids).logits, labels).item()
 
 
@@ -611,6 +632,14 @@ def _bias_not_copied(base: NF4Linear, A: Tensor, B: Tensor, alpha: float) -> nn.
     return (merge_lora if base.bias is None else _random_bias.function)(base, A, B, alpha)
 
 
+@mistake("added to random weights")
+def _onto_random(base: NF4Linear, A: Tensor, B: Tensor, alpha: float) -> nn.Linear:
+    """A new `nn.Linear` starts with random weights, and you added to them. Every layer would be full of noise. Replace
+    them."""
+    start = nn.Linear(base.in_features, base.out_features).weight.data
+    return _linear(start + merge_lora(base, A, B, alpha).weight.data, base.bias)
+
+
 MERGE_LORA = Exercise(
     reference=merge_lora,
     examples=[
@@ -629,6 +658,7 @@ MERGE_LORA = Exercise(
         _merged_alpha_alone,
         _bias_invented,
         _bias_not_copied,
+        _onto_random,
     ],
     lends=[dequantize],
 )

@@ -175,6 +175,14 @@ def _raw_logits(reference: Tensor, logits: Tensor) -> float:
     return (reference.softmax(-1) * (reference - logits)).sum(-1).mean().item()
 
 
+@mistake("epsilon in the log")
+def _epsilon(reference: Tensor, logits: Tensor) -> float:
+    """A small number added to each probability caps what a lost token can cost, so the worst damage is understated.
+    `log_softmax` needs none."""
+    p, q = reference.softmax(-1), logits.softmax(-1)
+    return (p * ((p + 1e-10).log() - (q + 1e-10).log())).sum(-1).mean().item()
+
+
 _SURE, _UNSURE = torch.tensor([0.9, 0.1]).log(), torch.tensor([0.5, 0.5]).log()
 
 MEAN_KL = Exercise(
@@ -185,9 +193,10 @@ MEAN_KL = Exercise(
         (torch.stack([_SURE, _SURE]), torch.stack([_UNSURE, _SURE])),
         (torch.stack([_SURE, _UNSURE])[None], torch.stack([_UNSURE, _SURE])[None]),
         (torch.tensor([60.0, 59.0, -60.0]), torch.tensor([59.0, 60.0, -60.0])),
+        (_SURE, torch.tensor([-20.0, 20.0])),
     ],
     draw=_draw_logit_pair,
-    mistakes=[_reversed, _over_vocabulary, _summed, _batchmean, _cross_entropy, _log_of_zero, _raw_logits],
+    mistakes=[_reversed, _over_vocabulary, _summed, _batchmean, _cross_entropy, _log_of_zero, _raw_logits, _epsilon],
 )
 
 
@@ -330,12 +339,18 @@ def _anded(codes: Tensor) -> Tensor:
     return (codes[0::2] << 4) & codes[1::2]
 
 
+@mistake("bytes left wide")
+def _bytes_long(codes: Tensor) -> Tensor:
+    """The values are right, but each takes eight bytes: `sum`, for one, gives int64. End with `.to(torch.uint8)`."""
+    return pack_codes(codes).long()
+
+
 PACK_CODES = Exercise(
     reference=pack_codes,
     examples=[(_bytes(1, 2),), (_bytes(10, 0, 15, 13),), (_bytes(15, 15, 0, 0, 7, 8),)],
     draw=lambda rng: (_bytes(*rng.choices(range(16), k=2 * rng.randint(1, 8))),),
     run=_observe_bytes,
-    mistakes=[_low_first, _halves, _precedence, _anded],
+    mistakes=[_low_first, _halves, _precedence, _anded, _bytes_long],
 )
 
 
@@ -463,11 +478,26 @@ def _groups_of_weights(weights: int, block_size: int, double_quant: bool) -> int
     return _no_second_level.function(weights, block_size, double_quant) + 4 * math.ceil(weights / 256) * double_quant
 
 
+@mistake("codes counted in one branch only")
+def _one_branch(weights: int, block_size: int, double_quant: bool) -> int:
+    """Without double quantization you count the absmax values alone, a ninth of the layer. `a + b if flag else c`
+    leaves `a` out of the second branch: put brackets round the choice."""
+    return nf4_bytes(weights, block_size, double_quant) - (0 if double_quant else weights // 2)
+
+
 NF4_BYTES = Exercise(
     reference=nf4_bytes,
     examples=[(128, 64, False), (128, 64, True), (64 * 256, 64, True), (32 * 257, 32, True), (4096**2, 64, True)],
     draw=_draw_sizes,
-    mistakes=[_codes_only, _unpacked, _no_second_level, _rounded_down, _group_too_many, _groups_of_weights],
+    mistakes=[
+        _codes_only,
+        _unpacked,
+        _no_second_level,
+        _rounded_down,
+        _group_too_many,
+        _groups_of_weights,
+        _one_branch,
+    ],
     tolerance=0.0,
 )
 
