@@ -9,6 +9,7 @@ import copy
 import signal
 import sys
 import tomllib
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -147,7 +148,8 @@ def solved_namespace(lesson):
     namespace = {}  # With no __name__, or torch.compile would look its globals up in that module.
     for role, source in code_cells(lesson):
         if not role.get("grade"):
-            exec(source, namespace)
+            with redirect_stdout(None):
+                exec(source, namespace)
     return namespace
 
 
