@@ -8,6 +8,7 @@ import nbformat
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, CellTimeoutError, DeadKernelError
 from nbformat import NotebookNode
+from nbgrader.preprocessors import ClearHiddenTests
 
 from helpers.course.lessons import notebook_path
 from helpers.course.widgets.page import Markup, chip, join, paragraph
@@ -15,15 +16,14 @@ from helpers.errors import UsageError
 
 CELL_SECONDS = 1800
 VIEW, STATE = "application/vnd.jupyter.widget-view+json", "application/vnd.jupyter.widget-state+json"
-HIDDEN_TESTS = re.compile(r"\n### BEGIN HIDDEN TESTS.*?### END HIDDEN TESTS", re.DOTALL)
 SOLUTION_MARKS = re.compile(r"\n *### (BEGIN|END) SOLUTION")
 
 
 def run(lesson: str, folder: Path) -> NotebookNode:
     path = notebook_path(lesson, folder)
-    notebook = nbformat.read(path, as_version=4)
+    notebook, _ = ClearHiddenTests().preprocess(nbformat.read(path, as_version=4), {})
     for cell in notebook.cells:
-        cell.source = SOLUTION_MARKS.sub("", HIDDEN_TESTS.sub("", cell.source))
+        cell.source = SOLUTION_MARKS.sub("", cell.source)
     client = NotebookClient(
         notebook,
         timeout=CELL_SECONDS,
