@@ -1,15 +1,12 @@
 """What the demos that really compile share."""
 
-import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from helpers.backends.fast.build import find_compiler
+from helpers.course import demo
 from helpers.errors import UsageError
 from helpers.hub import quietly
-
-TICK_SECONDS = 2
 
 
 def has_compiler(otherwise: str) -> bool:
@@ -26,20 +23,6 @@ def has_compiler(otherwise: str) -> bool:
 
 @contextmanager
 def working(title: str) -> Iterator[None]:
-    """Print dots during a long step, and then its time. torch's warnings about its own insides are held back."""
-    done, start = threading.Event(), time.monotonic()
-
-    def tick() -> None:
-        while not done.wait(TICK_SECONDS):
-            print(".", end="", flush=True)
-
-    print(f"{title} ", end="", flush=True)
-    ticker = threading.Thread(target=tick, daemon=True)
-    ticker.start()
-    try:
-        with quietly():
-            yield
-    finally:
-        done.set()
-        ticker.join()
-        print(f" {time.monotonic() - start:.0f} s", flush=True)
+    """`demo.working`, with torch's warnings about its own insides held back."""
+    with demo.working(title), quietly():
+        yield

@@ -1,9 +1,17 @@
 """What the lessons' demo cells share."""
 
 import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import PurePath
 from typing import Any, TypeVar
 
+import torch
 import transformers
+from transformers.pytorch_utils import Conv1D
 
 import helpers
 from helpers.course.notice import Notice
@@ -14,6 +22,7 @@ T = TypeVar("T")
 
 MODEL = course_model()
 GPT2 = "openai-community/gpt2"
+TICK_SECONDS = 2
 
 
 def size(full: T, quick: T) -> T:
@@ -21,11 +30,32 @@ def size(full: T, quick: T) -> T:
     return quick if os.environ.get("DECODELAB_QUICK") == "1" else full
 
 
+@contextmanager
+def working(title: str) -> Iterator[None]:
+    """Print dots during a long step, and then its time."""
+    done, start = threading.Event(), time.monotonic()
+
+    def tick() -> None:
+        while not done.wait(TICK_SECONDS):
+            print(".", end="", flush=True)
+
+    print(f"{title} .", end="", flush=True)
+    ticker = threading.Thread(target=tick, daemon=True)
+    ticker.start()
+    try:
+        yield
+    finally:
+        done.set()
+        ticker.join()
+        print(f" {time.monotonic() - start:.0f} s", flush=True)
+
+
 def load(name: str = MODEL, **options: Any) -> Any:
     """`helpers.load`, with a failure shown as a message."""
     transformers.logging.set_verbosity_error()
     try:
-        return helpers.load(name, **options)
+        with working(f"Loading {PurePath(name).name}"):
+            return helpers.load(name, **options)
     except UsageError as error:
         raise Notice(f"{error}\nUntil then, skip the cells that use the model, and run the others by hand.") from None
 
@@ -34,3 +64,12 @@ def load_model(name: str = MODEL) -> tuple[Any, Any]:
     """Return a transformers model and its tokenizer, on the CPU and in fp32, as the exercises assume."""
     lm = load(name, device="cpu", dtype="float32")
     return lm.as_transformers(), lm.tokenizer
+
+
+def copy_in(model: Any, dtype: torch.dtype) -> Any:
+    """A copy of the model, with its weights rounded to `dtype`."""
+    converted = deepcopy(model).to(dtype)
+    for layer in converted.modules():
+        if isinstance(layer, Conv1D):  # As GPT-2 lays its weights out, bf16 is ten times slower on some CPUs.
+            layer.weight.data = layer.weight.data.T.contiguous().T
+    return converted

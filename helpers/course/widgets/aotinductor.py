@@ -10,11 +10,12 @@ from helpers.course.widgets.page import Markup, chip, join, legend, paragraph, t
 
 
 def guesses(tokenizer: Any, ids: Sequence[int], best: Sequence[int], shown: int = 14) -> Markup:
-    """The end of a prompt, with each position's best guess under the token that it had just read."""
+    """The end of a prompt, with each position's best guess beside the token that it had just read."""
     read = [chip(tokenizer.decode(token)) for token in ids[-shown:]]
     said = [chip(tokenizer.decode(token), "faint") for token in best[-shown:-1]]
-    rows = [["read", *read], ["guessed", *said, chip(tokenizer.decode(best[-1]), "strong")]]
-    return join(table(rows), legend(faint="a guess at the prompt's next token", strong="the reply's first token"))
+    rows = zip(read, [*said, chip(tokenizer.decode(best[-1]), "strong")], strict=True)
+    key = legend(faint="a guess at the prompt's next token", strong="the reply's first token")
+    return join(table(rows, ["read", "guessed"]), key)
 
 
 def signature(program: ExportedProgram, shown: int = 4) -> Markup:

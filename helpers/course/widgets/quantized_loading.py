@@ -57,8 +57,8 @@ def levels_explorer(weight: Float[Tensor, "out in"]) -> ipywidgets.VBox:
         )
 
     sizes = [(str(size), size) for size in (16, 32, 64, 256, 1024, 4096) if len(original) % size == 0]
-    sizes.append(("whole layer", len(original)))
-    outliers = [("none", 0), *((f"{times} × typical", times) for times in (10, 30, 100))]
+    sizes.append(("layer", len(original)))
+    outliers = [("none", 0), *((f"× {times}", times) for times in (10, 30, 100))]
     return explorer(
         render,
         levels=ipywidgets.Dropdown(options=list(LEVELS), description="levels", layout={"width": "200px"}),

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from IPython.display import Code
+from matplotlib.ticker import LogLocator
 
 from helpers.backends.fast.build import SOURCES
 from helpers.bench.machine import bandwidth
@@ -50,12 +51,12 @@ class Roofline:
         ax = plots.axes("tokens for each GB read", "speed (tokens a second)", height=4.2)
         places = [tokens / size * 1e9 for _, size, tokens in self.points.values()]
         span = [min(places) / 2 * (4 * max(places) / min(places)) ** (step / 100) for step in range(101)]
-        ax.loglog(span, [self.limit(1e9 / place, 1) for place in span], color="black")
+        ax.loglog(span, [self.limit(1e9 / place, 1) for place in span], color="black", label="the limit")
         for index, (label, (speed, _, _)) in enumerate(self.points.items()):
             ax.plot(places[index], speed, "os^DvP*X"[index % 8], label=label, alpha=0.8)
         for axis in (ax.xaxis, ax.yaxis):
-            axis.set_major_formatter("{x:g}")
-        ax.legend(frameon=False, fontsize=8, loc="lower right")
+            axis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter="")
+        ax.legend(fontsize=8, loc="lower right")  # In a frame, or its markers would look like measurements.
         return plots.image(ax, "Measured speeds under a limit that rises and then levels off")
 
     def table(self) -> Markup:

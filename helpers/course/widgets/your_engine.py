@@ -50,7 +50,8 @@ def ladder(speeds: Mapping[str, float], rival: str) -> Markup:
     gains = ["", *(f"  (×{after / before:.1f})" for before, after in pairwise(steps.values()))]
     labels = [f"{speed:.0f}{gain}" for speed, gain in zip(steps.values(), gains, strict=True)]
     ax = plots.axes("speed (tokens a second)", "", height=1.3 + 0.4 * len(steps))
-    ax.bar_label(ax.barh(list(steps), list(steps.values())), labels, padding=3, backgroundcolor="white")
+    backing = {"color": "white", "pad": 1}  # The rival's line may run behind a label.
+    ax.bar_label(ax.barh(list(steps), list(steps.values())), labels, padding=4, bbox=backing)
     ax.axvline(speeds[rival], color="black", linestyle="--", zorder=1, label=f"{rival}: {speeds[rival]:.0f}")
     ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1))
     ax.margins(x=0.25)
