@@ -22,14 +22,15 @@ class Entry:
 
     lesson: str
     title: str
-    minutes: int
+    time: str
     going_further: bool
 
     @classmethod
     def of(cls, lesson: Lesson) -> Self:
         opening = lesson.notebook.cells[0].source
-        minutes = int(re.findall(r"(\d+) minutes", opening)[0])
-        return cls(lesson.name, opening.partition("\n")[0].lstrip("# "), minutes, "Going further" in opening)
+        stated = re.search(r"(\d+) minutes", opening)
+        time = f"{stated[1]} min" if stated else ""
+        return cls(lesson.name, opening.partition("\n")[0].lstrip("# "), time, "Going further" in opening)
 
     @property
     def link(self) -> str:
@@ -37,7 +38,7 @@ class Entry:
 
     @property
     def row(self) -> str:
-        return f"| {self.link}{' *(going further)*' * self.going_further} | {self.minutes} min |"
+        return f"| {self.link}{' *(going further)*' * self.going_further} | {self.time} |"
 
 
 def problems(entries: Collection[Entry]) -> str:

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from helpers.course.lessons import CHECKOUT, lesson_names, notebook_path
+from helpers.course.lessons import CHECKOUT, START_PAGE, lesson_names, notebook_path
 from tests.grading.submissions import Work
 from tests.grading.toy import LESSON, decodelab
 
@@ -35,6 +35,7 @@ def test_a_student_installs_it_works_and_checks(checkout, tmp_path):
         [sys.executable, "-m", "pip", "install", "-q", "--no-deps", *offline, "-t", site, bundle], check=True
     )
     decodelab(site, "start", "--no-lab", cwd=tmp_path)
+    assert f"({LESSON}/{LESSON}.ipynb) |  | 0 of 7 |" in (tmp_path / "my-course" / START_PAGE).read_text()
     notebook_path(LESSON, tmp_path / "my-course").write_bytes(bytes(Work(LESSON, checkout)))
     rows = json.loads(decodelab(site, "check", "my-course", "--json", cwd=tmp_path))
     assert [row["points"] for row in rows] == [1, 2, 4]
