@@ -2,7 +2,7 @@
 
 import typer
 
-from helpers.cli import doctor, grading, jobs, learning, packages, running
+from helpers.cli import doctor, grading, jobs, learning, packages, releasing, running
 from helpers.errors import UsageError
 
 app = typer.Typer(
@@ -11,7 +11,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for commands in (learning, grading, running, jobs, packages, doctor):
+for commands in (learning, grading, releasing, running, jobs, packages, doctor):
     app.add_typer(commands.app)
 
 
