@@ -5,6 +5,10 @@ import json
 from tests.released.support import checkout, read_json
 
 
+def lesson_names():
+    return sorted(path.stem for path in checkout().glob("notebooks/*/*.ipynb"))
+
+
 def read_cells(folder, lesson):
     return read_json(checkout() / folder / lesson / f"{lesson}.ipynb")["cells"]
 

@@ -18,16 +18,23 @@ def checkout():
     return Path(helpers.__file__).parents[1]
 
 
-def decodelab(*arguments, cwd, statuses=(0,)):
-    """Run a command as a user would, and return what it printed."""
-    environment = os.environ | {
+def environment():
+    return os.environ | {
         "PYTHONPATH": str(checkout()),
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),  # nbgrader runs alembic.
         "DECODELAB_SEED": "released",
+        "OMP_NUM_THREADS": "1",
         "TZ": "UTC",  # The times in a zip have no zone.
     }
-    command = [sys.executable, "-m", "helpers", *map(str, arguments)]
-    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, encoding="utf-8")
+
+
+def command_line(arguments):
+    return [sys.executable, "-m", "helpers", *map(str, arguments)]
+
+
+def decodelab(*arguments, cwd, statuses=(0,)):
+    """Run a command as a user would, and return what it printed."""
+    result = subprocess.run(command_line(arguments), cwd=cwd, env=environment(), capture_output=True, encoding="utf-8")
     assert result.returncode in statuses, result.stdout + result.stderr
     return result.stdout
 

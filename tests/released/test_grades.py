@@ -1,11 +1,10 @@
 import pytest
 
 from tests.released import grades
-from tests.released.support import RELEASES, decodelab, files_in, unpack
-
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)]
+from tests.released.support import decodelab, files_in, unpack
 
 
+@pytest.mark.slow
 def test_a_grades_folder_loses_nothing_when_its_uploads_are_graded_again(release, tmp_path):
     """The roster and the due date must be remembered, and canvas.zip must not displace the second upload."""
     inputs = unpack(release / "grades-inputs.zip", tmp_path / "inputs")
