@@ -2,7 +2,8 @@
 
     python -m tests.released.record NAME [--checkout DIR]
 
-Run it once, on the released code, and commit the folder. Never record an old release again with newer code.
+Run it once, on the released code, and commit the folder. It needs a C++ compiler.
+Never record an old release again with newer code.
 """
 
 import argparse
@@ -14,7 +15,8 @@ from pathlib import Path
 
 from tests.released.support import HERE
 
-PARTS = ["grades"]
+PARTS = ["names", "commands", "lessons", "options", "jobs", "packages", "grades"]
+"""Modules that have a `record`. Jobs and packages use the model that options stores."""
 SCRATCH = Path("/tmp/class")  # A grades folder stores where its uploads came from, so the path must be neutral.
 
 
