@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from helpers.cli.options import Lessons, writing
+from helpers.cli.options import Browser, Lessons, Port, lab_options, writing
 from helpers.course import workspace
 from helpers.errors import UsageError
 
@@ -18,8 +18,8 @@ def start(
         Path, typer.Argument(metavar="[DIR]", help="Where your work is kept.")
     ] = workspace.DEFAULT_FOLDER,
     lab: Annotated[bool, typer.Option(help="Open JupyterLab once the lessons are copied.")] = True,
-    browser: Annotated[bool, typer.Option(help="Open a browser, or only print the address.")] = True,
-    port: Annotated[int | None, typer.Option(help="JupyterLab's port.", min=1, max=65535)] = None,
+    browser: Browser = True,
+    port: Port = None,
 ) -> None:
     """Copy the lessons into a working folder, never over your work, and open JupyterLab there."""
     from helpers.course import start_page
@@ -31,8 +31,7 @@ def start(
     except UsageError as error:  # The lessons don't need it.
         typer.echo(f"The start page was not updated. {error}", err=True)
     if lab:
-        options = ([] if browser else ["--no-browser"]) + ([f"--port={port}"] if port else [])
-        workspace.open_lab(folder, options)
+        workspace.open_lab(folder, lab_options(browser, port))
 
 
 @app.command()

@@ -28,6 +28,12 @@ Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
 Template = Annotated[str | None, Option(help="user-bot, Jinja source, or a .jinja file.")]
 
 Lessons = Annotated[list[str] | None, Option("--lesson", help="A lesson's number or name. Repeat it, or write 1,2,3.")]
+Browser = Annotated[bool, Option(help="Open a browser, or only print the address.")]
+Port = Annotated[int | None, Option(help="JupyterLab's port.", min=1, max=65535)]
+
+
+def lab_options(browser: bool, port: int | None) -> list[str]:
+    return ([] if browser else ["--no-browser"]) + ([f"--port={port}"] if port else [])
 
 
 def template_source(template: str | None) -> str | None:

@@ -15,6 +15,7 @@ import random
 import shutil
 import subprocess
 import sys
+import sysconfig
 import time
 from importlib import import_module
 from pathlib import Path
@@ -25,6 +26,8 @@ from helpers.course.checking.checker import exercises_of
 from helpers.course.grading.lesson import Lesson
 from helpers.course.lessons import CHECKOUT, notebook_path
 from tests.grading.submissions import Work, kinds
+
+SCRIPTS = sysconfig.get_path("scripts")
 
 
 def mistaken_answers(lesson):
@@ -82,8 +85,9 @@ def stock_scores(root):
 
 
 def nbgrader(root, *arguments):
-    """Run the real command, with this interpreter as its kernel."""
+    """Run the real command as its users do, with this environment activated."""
     own = {
+        "PATH": os.pathsep.join([SCRIPTS, os.environ["PATH"]]),
         "JUPYTER_DATA_DIR": str(root / "jupyter"),
         "JUPYTER_CONFIG_DIR": str(root / "jupyter"),
         "HF_HUB_OFFLINE": "1",

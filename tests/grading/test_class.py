@@ -113,11 +113,13 @@ def test_the_roster_gives_the_missing_a_row(graded):
     assert (graded.out / "grades.csv").read_bytes().startswith(b"\xef\xbb\xbf")
 
 
-def test_nbgraders_own_export_agrees(graded):
-    cohort.nbgrader(graded.out, "export", "--to", "export.csv")
-    with (graded.out / "export.csv").open() as file:
+def test_nbgraders_own_export_agrees_and_leaves_our_table_alone(graded):
+    before = (graded.out / "grades.csv").read_bytes()
+    cohort.nbgrader(graded.out, "export")
+    assert (graded.out / "grades.csv").read_bytes() == before
+    with (graded.out / "nbgrader-export.csv").open() as file:
         exported = {row["student_id"]: float(row["score"]) for row in csv.DictReader(file)}
-    ours = {row["nbgrader_id"]: float(row["score"]) for row in graded.rows.values() if "graded" in row["status"]}
+    ours = {row["nbgrader_id"]: float(row["score"]) for row in graded.rows.values()}
     assert exported == ours
 
 
@@ -213,7 +215,7 @@ def test_a_killed_run_leaves_nothing_running_and_resumes(checkout, tmp_path):
     with start(checkout, *arguments, TMPDIR=str(tmp_path)) as process:
         try:
             record = tmp_path / "out/records" / LESSON / "a.json"
-            wait_until(lambda: note.exists() and note.read_text() and "passed" in record.read_text())
+            wait_until(lambda: note.exists() and note.read_text() and record.exists())
             assert "Another `decodelab grade`" in decodelab(checkout, *arguments, expect=2)
         finally:
             process.kill()

@@ -16,7 +16,7 @@ ANSWERS = {
     LESSON: {"double": "[2 * x for x in xs]", "total": "sum(xs)", "largest": "max(xs)"},
     OTHER: {"smallest": "min(xs)"},
 }
-POINTS = {"double": 1, "total": 2, "largest": 4, "smallest": 1}
+POINTS = {"double": 1, "total": 2, "largest": 4, "smallest": 1, "first": 1, "last": 2}
 SEED = "a-private-seed"
 CHECKS = """
 def {name}(xs):
@@ -32,7 +32,7 @@ EXERCISES.append(Exercise(reference={name}, examples=[([9, 1, 5],)], draw=draw, 
 """
 
 
-def _cells(lesson):
+def _cells(lesson, answers):
     def marked(source, name, **roles):
         metadata = {
             "grade": False,
@@ -44,16 +44,22 @@ def _cells(lesson):
         } | roles
         return new_code_cell(source, id=f"{lesson[:2]}-{name}", metadata={"nbgrader": metadata})
 
-    yield new_markdown_cell("# A toy", id=f"{lesson[:2]}-title")
+    yield new_markdown_cell(f"# {lesson[:2]} The {lesson[3:]} lesson", id=f"{lesson[:2]}-title")
     yield new_code_cell(f'from helpers.course import checker\n\ncheck = checker("{lesson}")', id=f"{lesson[:2]}-setup")
     yield new_code_cell(
         "import os; model = os._exit(1)", id=f"{lesson[:2]}-demo", metadata={"tags": ["skip-execution"]}
     )
-    for name, answer in ANSWERS[lesson].items():
+    for name, answer in answers.items():
         solution = f"def {name}(xs):\n    ### BEGIN SOLUTION\n    return {answer}\n    ### END SOLUTION"
         test = f"check({name})\n### BEGIN HIDDEN TESTS\ncheck({name}, hidden=True)\n### END HIDDEN TESTS"
         yield marked(solution, name, solution=True)
         yield marked(test, f"{name}-check", grade=True, locked=True, points=POINTS[name])
+
+
+def write_solution(root, lesson, answers):
+    path = notebook_path(lesson, root / "solutions")
+    path.parent.mkdir(parents=True)
+    nbformat.write(new_notebook(cells=list(_cells(lesson, answers))), path)
 
 
 def make_checkout(root):
@@ -64,9 +70,7 @@ def make_checkout(root):
         checks = "".join(CHECKS.format(name=name, answer=answer) for name, answer in answers.items())
         header = "from helpers.course.checking import Exercise, mistake\nEXERCISES = []\n"
         (root / "helpers/course/checks" / f"{lesson[3:]}.py").write_text(header + checks)
-        path = notebook_path(lesson, root / "solutions")
-        path.parent.mkdir(parents=True)
-        nbformat.write(new_notebook(cells=list(_cells(lesson))), path)
+        write_solution(root, lesson, answers)
     (root / "notebooks").mkdir()
     subprocess.run([sys.executable, "-m", "helpers.course.publishing"], cwd=root, check=True)
     return root

@@ -1,94 +1,133 @@
-"""What `grade` remembers between runs beside nbgrader's gradebook: which upload counts, and what was said of it."""
+"""What `grade` remembers between runs beside nbgrader's gradebook.
 
-import hashlib
-import json
-import re
+records/class.json holds who is who, a receipt for every upload, and the instructor's choices about the platform.
+records/LESSON/ID.json holds what the checks said of one student's notebook, and the mark that was last reported.
+"""
+
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
-from helpers.course.grading.roster import Person
+from helpers.course.grading import storage
+from helpers.course.grading.lms.names import Sender
+from helpers.course.grading.receipts import Receipt
+from helpers.course.grading.roster import Roster
 from helpers.course.grading.scoring import Mark
-from helpers.errors import UsageError
+from helpers.course.grading.students import Account, Register, Student
+from helpers.course.grading.students import student_id as student_id
 
-VERSION = 1
+DAMAGED_CLASS = "restore it from a backup, or grade the downloads into a new folder"
+DAMAGED_RECORD = "delete it and run the command again"
+
+
+@dataclass
+class Reported:
+    """A mark as the last finished run gave it, with what it rested on, so that the next run can say what changed."""
+
+    score: float
+    upload: str
+    tests: str
+    by_hand: dict[str, float]
 
 
 @dataclass
 class Record:
     """One student's work on one lesson."""
 
-    student: str
+    id: str
     lesson: str
-    problem: str = ""
-    """Why there is nothing to grade."""
-    path: str = ""
-    """The notebook, relative to the course's folder."""
-    source: str = ""
-    """The folder or zip that it came from."""
-    order: list[float] = field(default_factory=list)
-    time: float | None = None
-    marked_late: bool = False
-    versions: list[str] = field(default_factory=list)
-    """A digest of each upload seen."""
-    notes: list[str] = field(default_factory=list)
-    graded: str = ""
-    """A digest of the notebook and the tests that gave `marks`."""
+    upload: str = ""
+    """The notebook that gave `marks`, as a path in uploads/."""
+    tests: str = ""
+    """A digest of the tests that gave `marks`."""
     limits: list[float] = field(default_factory=list)
     marks: list[Mark] = field(default_factory=list)
     repairs: list[str] = field(default_factory=list)
+    problem: str = ""
+    """Why grading failed."""
+    reported: Reported | None = None
+    moved: str = ""
+    """How work has moved to or from this student since `reported`."""
 
-    @property
-    def id(self) -> str:
-        return student_id(self.student)
 
-
-def student_id(student: str) -> str:
-    """The student's id in nbgrader, which puts it unquoted into paths, addresses, pages and CSV files."""
-    if re.fullmatch(r"\w([\w.@+ -]{0,78}\w)?", student):
-        return student
-    letters = "_".join(re.findall(r"\w+", student))[:40] or "student"
-    return f"{letters}-{hashlib.sha256(student.encode()).hexdigest()[:6]}"
+@dataclass
+class PlatformSettings:
+    columns: dict[str, str] = field(default_factory=dict)
+    """For each lesson, the heading that `--lms-column` gave it. An empty one means that the lesson has no column."""
+    scale: bool = False
+    sent: dict[str, dict[str, list[float]]] = field(default_factory=dict)
+    """By lesson and student, the numbers that upload.csv has replaced or written, with the latest last."""
 
 
 class Records:
     def __init__(self, root: Path) -> None:
-        self._folder = root / "records"
-        saved = self._load(self._folder / "class.json")
-        self.students: dict[str, str] = saved.get("students", {})
-        """Each id, with the name as the submissions have it."""
-        self.roster: list[Person] = saved.get("roster", [])
+        self.root = root
+        self.register, self.platform = Register(), PlatformSettings()
+        self.receipts: list[Receipt] = []
+        self.lessons: list[str] = []
+        """The lessons that have rows."""
         self.all: dict[tuple[str, str], Record] = {}
-        for path in sorted(self._folder.glob("*/*.json")):
-            fields = self._load(path)
-            record = Record(marks=[Mark(**mark) for mark in fields.pop("marks")], **fields)
+
+    def load(self) -> None:
+        if class_file(self.root).exists():
+            _, saved = storage.load(class_file(self.root), DAMAGED_CLASS)
+            accounts = [Account(**one | {"sender": Sender(**one["sender"])}) for one in saved["accounts"]]
+            self.register = Register(
+                students={one["id"]: Student(**one) for one in saved["students"]},
+                accounts={account.handle: account for account in accounts},
+                roster=Roster(saved["roster"]),
+            )
+            self.receipts = [Receipt(**one) for one in saved["receipts"]]
+            self.lessons, self.platform = saved["lessons"], PlatformSettings(**saved["platform"])
+        for path in record_files(self.root):
+            _, fields = storage.load(path, DAMAGED_RECORD)
+            marks = [Mark(**mark) for mark in fields["marks"]]
+            reported = Reported(**fields["reported"]) if fields["reported"] else None
+            record = Record(**fields | {"marks": marks, "reported": reported})
             self.all[record.id, record.lesson] = record
+
+    def get(self, student: str, lesson: str) -> Record:
+        return self.all.get((student, lesson)) or Record(student, lesson)
 
     def save(self, record: Record) -> None:
         self.all[record.id, record.lesson] = record
-        self._dump(self._folder / record.lesson / f"{record.id}.json", asdict(record))
+        storage.dump(self._path(record), asdict(record))
+
+    def delete(self, record: Record) -> None:
+        self.all.pop((record.id, record.lesson), None)
+        self._path(record).unlink(missing_ok=True)
 
     def save_class(self) -> None:
-        self._dump(self._folder / "class.json", {"students": self.students, "roster": self.roster})
+        fields = {
+            "lessons": self.lessons,
+            "students": [asdict(student) for student in self.register.students.values()],
+            "accounts": [asdict(account) for account in self.register.accounts.values()],
+            "roster": self.register.roster.people,
+            "receipts": [asdict(receipt) for receipt in self.receipts],
+            "platform": asdict(self.platform),
+        }
+        storage.dump(class_file(self.root), fields)
 
-    def _load(self, path: Path) -> dict[str, Any]:
-        try:
-            fields = json.loads(path.read_bytes()) if path.exists() else {"version": VERSION}
-        except ValueError:
-            raise UsageError(f"{path} is damaged; delete it and run the command again.") from None
-        if fields.pop("version", None) != VERSION:
-            raise UsageError(f"{path} was written by a newer decodelab; update this checkout.")
-        return fields
+    def receipts_of(self, student: str) -> list[Receipt]:
+        return [receipt for receipt in self.receipts if self.register.accounts[receipt.account].student == student]
 
-    def _dump(self, path: Path, fields: dict[str, Any]) -> None:
-        write(path, json.dumps({"version": VERSION} | fields, indent=1).encode())
+    def receipts_by_student(self) -> dict[str, list[Receipt]]:
+        found: dict[str, list[Receipt]] = {student: [] for student in self.register.students}
+        for receipt in self.receipts:
+            found[self.register.accounts[receipt.account].student].append(receipt)
+        return found
+
+    def accept(self, receipt: Receipt) -> None:
+        """Make an upload the one that counts for its student and lesson."""
+        receipt.held = ""
+        self.receipts = [*(other for other in self.receipts if other is not receipt), receipt]
+
+    def _path(self, record: Record) -> Path:
+        return self.root / "records" / record.lesson / f"{record.id}.json"
 
 
-def write(path: Path, data: bytes) -> None:
-    """Write all of it or none, so that a killed run leaves no half of a file. An unchanged file is left alone."""
-    if path.is_file() and path.read_bytes() == data:
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(data)
-    partial.replace(path)
+def class_file(root: Path) -> Path:
+    return root / "records" / "class.json"
+
+
+def record_files(root: Path) -> list[Path]:
+    return sorted((root / "records").glob("*/*.json"))

@@ -1,116 +1,177 @@
-"""The class list, as a spreadsheet saves it, and which of its people handed something in."""
+"""Finding, on the roster, the person whom a download names."""
 
-import csv
-import io
-import re
-import unicodedata
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import IntEnum
 from pathlib import Path
 
-from bs4 import UnicodeDammit
+from helpers.course.grading.class_list import (
+    IDENTIFIERS,
+    NAMES,
+    Person,
+    description,
+    identifier_of,
+    name_of,
+    read_class_list,
+)
+from helpers.course.grading.lms.names import Sender
+from helpers.course.grading.spelling import any_order, first_name_first, folded
+from helpers.errors import blaming
 
-from helpers.errors import UsageError
 
-MAX_BYTES = 5 * 2**20
-COLUMNS = {  # What identifies a student, surest first, with the headings that it goes by.
-    "id": ("id", "studentid", "userid", "identifier"),
-    "username": ("username", "user", "login", "loginid", "sisloginid", "netid"),
-    "number": ("idnumber", "studentnumber", "sisuserid"),
-    "student": ("student", "students"),
-    "name": ("name", "fullname", "studentname"),
-    "email": ("email", "emailaddress", "mail"),
-    "first": ("firstname", "first", "givenname"),
-    "last": ("lastname", "last", "surname", "familyname"),
-}
-Person = dict[str, str]
+class Evidence(IntEnum):
+    """What a match rests on, strongest first."""
+
+    ANSWER = 0
+    NUMBER = 1
+    EARLIER_MATCH = 2
+    IDENTIFIER = 3
+    EXACT_NAME = 4
+    FOLDED_NAME = 5
+    REORDERED_NAME = 6
+    NONE = 7
+
+
+@dataclass(frozen=True)
+class Match:
+    rows: frozenset[int] = frozenset()
+    """Indices into the roster. More than one means that the match is ambiguous."""
+    evidence: Evidence = Evidence.NONE
+
+    @property
+    def row(self) -> int | None:
+        return min(self.rows) if len(self.rows) == 1 else None
+
+    @property
+    def certain(self) -> bool:
+        """Whether a number or an id, and not just a name, picks one person."""
+        return self.row is not None and self.evidence <= Evidence.IDENTIFIER
+
+
+class Roster:
+    def __init__(self, people: list[Person]) -> None:
+        self.people = people
+        self._has_canvas_ids = any("canvas id" in person for person in people)
+        self._index: dict[tuple[str, str], set[int]] = defaultdict(set)
+        for row, person in enumerate(people):
+            for key in _keys(person):
+                self._index[key].add(row)
+
+    def find(self, sender: Sender, lessons: Iterable[str] = ()) -> Match:
+        """`lessons` are those that the sender's downloads were for: a Moodle number holds for one assignment only."""
+        if not sender.number:
+            return self.find_text(sender.name)
+        if rows := self._rows("exact", sender.handle):
+            return Match(rows, Evidence.NUMBER)
+        named = Match() if sender.anonymous else self._find_name(sender.name)
+        if sender.platform == "moodle":
+            same_assignment = frozenset().union(*(self._rows("worksheet", lesson) for lesson in lessons))
+            numbered = self._rows("moodle number", sender.number) & same_assignment
+            return self._weigh(numbered, named, authoritative=True)
+        if sender.anonymous:
+            return Match()
+        if self._has_canvas_ids:
+            numbered = self._rows("canvas id", folded(sender.number))
+            return self._weigh(numbered, named, authoritative=True) if numbered else Match()
+        return self._weigh(self._rows("identifier", folded(sender.number)), named, authoritative=False)
+
+    def find_text(self, text: str) -> Match:
+        """Find a folder's name, or what the instructor typed. It may be a name or any kind of id."""
+        match = self._find_name(text)
+        if match.rows and match.rows <= self._rows("identifier", folded(text)):
+            return Match(match.rows, Evidence.IDENTIFIER)
+        return match
+
+    def find_again(self, person: Person) -> Match:
+        """Find a person from an earlier roster, which may have had other columns or another order."""
+        for kind in IDENTIFIERS:
+            rows = self._rows(kind, folded(person.get(kind, "")))
+            if kind == "id":  # A bare id may be only a row's number, so the name has to agree too.
+                rows = frozenset(row for row in rows if _names_agree(self.people[row], person))
+            if len(rows) == 1:
+                return Match(rows, Evidence.EARLIER_MATCH)
+        named = self._find_name(name_of(person))
+        rows = frozenset(row for row in named.rows if not differ(self.people[row], person))
+        if len(rows) == 1 and named.evidence == Evidence.EXACT_NAME:
+            return Match(rows, Evidence.EARLIER_MATCH)
+        return Match(rows, named.evidence) if rows else Match()
+
+    def _find_name(self, name: str) -> Match:
+        """The exact spelling is tried first, so that Jose doesn't take José's row."""
+        attempts = {
+            Evidence.EXACT_NAME: self._rows("exact", name),
+            Evidence.FOLDED_NAME: self._rows("folded", folded(first_name_first(name))),
+            Evidence.REORDERED_NAME: self._rows("any order", folded(name)),
+        }
+        return next((Match(rows, evidence) for evidence, rows in attempts.items() if rows), Match())
+
+    def _weigh(self, numbered: frozenset[int], named: Match, authoritative: bool) -> Match:
+        """A number is `authoritative` in the platform's own export. Elsewhere, an equal id may be a coincidence."""
+        if not numbered:
+            return named
+        alike = frozenset().union(*(self._namesakes(row) for row in named.rows))
+        if agreed := numbered & alike:
+            return Match(agreed, Evidence.NUMBER)
+        if named.rows:
+            return Match(numbered | named.rows, Evidence.NUMBER)
+        if authoritative or not any(name_of(self.people[row]) for row in numbered):
+            return Match(numbered, Evidence.NUMBER)
+        return Match()
+
+    def _namesakes(self, row: int) -> frozenset[int]:
+        return self._rows("any order", folded(name_of(self.people[row]))) | {row}
+
+    def _rows(self, kind: str, key: str) -> frozenset[int]:
+        return frozenset(self._index.get((kind, key), ()) if key else ())
+
+
+def _keys(person: Person) -> Iterable[tuple[str, str]]:
+    yield from (("worksheet", lesson) for lesson in person.get("worksheet", "").split())
+    for kind, text in person.items():
+        yield kind, folded(text) if kind in IDENTIFIERS else text
+        if kind in IDENTIFIERS:
+            yield "identifier", folded(text)
+        if kind in (*NAMES, *IDENTIFIERS):
+            yield "exact", text
+            yield "folded", folded(first_name_first(text))
+            yield from (("any order", spelling) for spelling in any_order(text))
+    yield "any order", folded(person.get("email", "").partition("@")[0])
+
+
+def _names_agree(one: Person, other: Person) -> bool:
+    names = name_of(one), name_of(other)
+    return not all(names) or bool(any_order(names[0]) & any_order(names[1]))
+
+
+def differ(one: Person, other: Person) -> bool:
+    """Whether two rosters' entries have identifiers of one kind, and none of those agrees."""
+    shared = [kind for kind in IDENTIFIERS if kind != "id" and kind in one and kind in other]
+    return bool(shared) and all(folded(one[kind]) != folded(other[kind]) for kind in shared)
 
 
 def read_roster(path: Path) -> list[Person]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"The roster {path} can't be read ({error.strerror}); pass a CSV file.") from None
-    if len(data) > MAX_BYTES or data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise UsageError(f"The roster {path} is a workbook, or is over 5 MB; save the class list as CSV.")
-    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
-    try:
-        tables = [_table(text, delimiter) for delimiter in ",;\t|"]
-    except csv.Error as error:
-        raise UsageError(f"The roster {path} is not CSV ({error}); save the class list as CSV.") from None
-    _, columns, rows = max(tables, key=lambda table: table[0])
-    people = [_person(columns, row) for row in rows if _columns(row) != columns]
-    people = [person for person in people if person and "pointspossible" not in map(_key, person.values())]  # Canvas's.
-    if not people:
-        raise UsageError(f"The roster {path} lists nobody; give it a column headed student, id, name or email.")
-    return list({tuple(person.items()): person for person in people}.values())
+    with blaming(f"The roster {path}"):
+        return read_class_list(path).people
 
 
-def _table(text: str, delimiter: str) -> tuple[tuple[int, int], dict[str, int], list[list[str]]]:
-    """The heading is the row near the top with the most known names. Also say how well this delimiter fits."""
-    rows = list(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True))
-    top = max(range(len(rows[:20])), key=lambda index: len(_columns(rows[index])), default=0)
-    columns = _columns(rows[top]) if rows else {}
-    if not columns:
-        return (0, 0), {}, []
-    body = rows[top + 1 :]
-    if len(rows[top]) == 1 and delimiter == ",":  # One column, typed by hand: `Doe, Jane` needs no quotes.
-        body = [[", ".join(filter(None, row))] for row in body]
-    return (len(columns), len(rows[top])), columns, body
+def label(person: Person, like: Iterable[tuple[str, Person]] = ()) -> str:
+    """What to call a person who has handed in nothing.
 
-
-def _columns(row: list[str]) -> dict[str, int]:
-    keys = [_key(cell) for cell in row]
-    return {kind: keys.index(name) for kind, names in COLUMNS.items() for name in reversed(names) if name in keys}
-
-
-def _person(columns: dict[str, int], row: list[str]) -> Person:
-    person = {
-        kind: unicodedata.normalize("NFC", " ".join("".join(row[at : at + 1]).split())) for kind, at in columns.items()
-    }
-    first, last = person.pop("first", ""), person.pop("last", "")
-    person["full name"] = f"{first} {last or person.get('name', '')}".strip() if first else last
-    return {kind: value for kind, value in person.items() if re.search(r"\w", value)}
+    `like` pairs classmates' folders with their roster entries. If those folders go by username, so does this person.
+    """
+    kinds = [kind for text, entry in like for kind in entry if folded(entry[kind]) == folded(text) and kind in person]
+    return person[max(kinds, key=kinds.count)] if kinds else name_of(person) or identifier_of(person)
 
 
 def match(roster: list[Person], students: Iterable[str]) -> tuple[dict[str, str], list[str]]:
-    """Return the roster's label for each student who is on it, and the labels of those who handed in nothing."""
-    unmatched = {student: _student_keys(student) for student in students}
-    found: dict[int, str] = {}
-    used: Counter[str] = Counter()
-    kinds = [*COLUMNS, "full name"]
-    for spellings in (lambda value: {value}, _spellings):  # An exact name first, so that Jose doesn't take José's row.
-        for kind in kinds:
-            for index, person in enumerate(roster):
-                keys = spellings(person[kind]) if kind in person and index not in found else set()
-                if student := next((student for student, own in unmatched.items() if keys & own), None):
-                    found[index] = student
-                    used[kind] += 1
-                    del unmatched[student]
-    kinds.sort(key=lambda kind: -used[kind])  # The missing are named the way that the others are.
-    labels = [next(person[kind] for kind in kinds if kind in person) for person in roster]
-    known = {student: _description(roster[index]) for index, student in found.items()}
-    return known, [label for index, label in enumerate(labels) if index not in found]
-
-
-def _description(person: Person) -> str:
-    return " / ".join(dict.fromkeys(person.values()))
-
-
-def _student_keys(student: str) -> set[str]:
-    name, _, number = student.rpartition("_")  # Canvas's `doejane_1234`.
-    return {student, _key(student), *([_key(name), _key(number)] if number.isdigit() else [])} - {""}
-
-
-def _spellings(value: str) -> set[str]:
-    """A name in either order, since Canvas puts the last name first, and an address without its domain."""
-    words = value.replace(",", " ").split()
-    orders = [" ".join(words[cut:] + words[:cut]) for cut in range(len(words))]
-    return {_key(spelling) for spelling in (*orders, value.partition("@")[0])}
-
-
-def _key(text: str) -> str:
-    """Without case, accents, punctuation, or the zeros that a spreadsheet drops before a number and adds after it."""
-    text = re.sub(r"^(\d+)[.,]00?$", r"\1", text)
-    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKD", text.casefold())).lstrip("0")
+    """For students known only by their names in grades.csv: the entry of each who has one, and who else is listed."""
+    lookup, rows = Roster(roster), {}
+    for student in students:
+        name, _, number = student.rpartition("_")
+        sender = Sender(name, "canvas", number) if name and number.isdigit() else Sender(student)
+        if (row := lookup.find(sender).row) is not None:
+            rows[student] = row
+    found = {student: roster[row] for student, row in rows.items()}
+    missing = [label(person, found.items()) for row, person in enumerate(roster) if row not in rows.values()]
+    return {student: description(person) for student, person in found.items()}, missing

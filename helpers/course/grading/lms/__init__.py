@@ -1,0 +1,1 @@
+"""What Canvas, Moodle and Blackboard give an instructor, and what they take back."""
