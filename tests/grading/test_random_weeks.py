@@ -55,10 +55,8 @@ class Weeks(RuleBasedStateMachine):
             lines += [f'"{last}, {first}",{1000 + n},user{n},A,,,' for n, (first, last) in enumerate(PEOPLE)]
         else:
             lines = ["Identifier,Full name,Email address,Status,Grade,Maximum grade"]
-            for n, name in enumerate(PEOPLE):
-                lines.append(
-                    f"Participant {self.number(n, lesson)},{' '.join(name)},{n}@example.org,,,{POINTS[lesson]}"
-                )
+            for n, name in enumerate(map(" ".join, PEOPLE)):
+                lines.append(f"Participant {self.number(n, lesson)},{name},{n}@example.org,,,{POINTS[lesson]}")
         return self.term.table("\n".join(lines))
 
     @initialize(first=deeds, second=deeds)

@@ -21,7 +21,6 @@ def checkout():
 def environment():
     return os.environ | {
         "PYTHONPATH": str(checkout()),
-        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),  # nbgrader runs alembic.
         "DECODELAB_SEED": "released",
         "OMP_NUM_THREADS": "1",
         "TZ": "UTC",  # The times in a zip have no zone.

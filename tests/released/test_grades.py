@@ -3,6 +3,8 @@ import pytest
 from tests.released import grades
 from tests.released.support import decodelab, files_in, unpack
 
+CORRECTED = {"106": "Max Missing"}  # f12c260 called a missing student by their Canvas number, though it had the name.
+
 
 @pytest.mark.slow
 def test_a_grades_folder_loses_nothing_when_its_uploads_are_graded_again(release, tmp_path):
@@ -11,6 +13,9 @@ def test_a_grades_folder_loses_nothing_when_its_uploads_are_graded_again(release
     grades.set_file_times(inputs)
     out = unpack(release / "grades.zip", tmp_path / "grades")
     rows, gradebook = grades.read_rows(out), grades.read_gradebook(out)
+    for row in rows:
+        if row["student"] in CORRECTED:
+            row["student"] = row["nbgrader_id"] = CORRECTED[row["student"]]
     submitted, autograded = files_in(out / "submitted"), files_in(out / "autograded")
 
     for arguments in (["moodle.zip", "--file-times"], ["canvas.zip"], ["folder", "--file-times"]):

@@ -80,9 +80,8 @@ class Records:
             self.lessons, self.platform = saved["lessons"], PlatformSettings(**saved["platform"])
         for path in record_files(self.root):
             _, fields = storage.load(path, DAMAGED_RECORD)
-            marks = [Mark(**mark) for mark in fields["marks"]]
-            reported = Reported(**fields["reported"]) if fields["reported"] else None
-            record = Record(**fields | {"marks": marks, "reported": reported})
+            marks, reported = [Mark(**mark) for mark in fields.pop("marks")], fields.pop("reported")
+            record = Record(marks=marks, reported=Reported(**reported) if reported else None, **fields)
             self.all[record.id, record.lesson] = record
 
     def get(self, student: str, lesson: str) -> Record:

@@ -49,11 +49,13 @@ def upgrade(course: CourseFolder) -> None:
 def _convert_class(records: Records, saved: Fields, old: list[Fields]) -> None:
     labels = saved.get("students", {}) | {student_id(fields["student"]): fields["student"] for fields in old}
     from_canvas = {fields["student"] for fields in old if fields["order"] and fields["order"][0]}
+    if from_canvas:  # A student with no readable upload has no attachment number to show where they came from.
+        from_canvas |= set(labels.values()) - {fields["student"] for fields in old if fields["order"]}
     stems = Counter(label.rpartition("_")[0] for label in labels.values())
     for key, label in labels.items():
         name, _, number = label.rpartition("_")
         sender = Sender(label)
-        if name and number.isdigit() and label in from_canvas:
+        if name and " " not in name and number.isdigit() and label in from_canvas:
             sender = Sender(name, "canvas", number)
         elif " " in name and number.isdigit() and stems[name] > 1:  # Only namesakes kept their Moodle numbers.
             sender = Sender(name, "moodle", number)
