@@ -1,17 +1,26 @@
 """`decodelab release`, and the student who installs what it makes."""
 
 import json
+import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
+from helpers.course.grading.bundle import MARKER, release
 from helpers.course.lessons import CHECKOUT, START_PAGE, lesson_names, notebook_path
+from helpers.errors import UsageError
 from tests.grading.submissions import Work
 from tests.grading.toy import LESSON, decodelab
 
 pytestmark = pytest.mark.slow
+
+FIRST, SECOND = lesson_names()[:2]
+FIRST_NOTEBOOK = f"notebooks/{FIRST}/{FIRST}.ipynb"
+OLD_MARKER = "Made by `decodelab release`, which replaces helpers/ and notebooks/ here.\n"
+OLD_HELPERS = ("py.typed", "cli/old.py", "csrc/a.h", "csrc/a.cpp", "quant/a.txt", "site/a.html", "site/a.html.j2")
 
 
 def test_a_bundle_holds_the_chosen_lessons_and_nothing_private(tmp_path):
@@ -47,3 +56,87 @@ def test_a_folder_with_other_files_is_refused(checkout, tmp_path):
     (tmp_path / "exam.txt").write_text("answers")
     assert "holds other files" in decodelab(checkout, "release", "--out", tmp_path, expect=2)
     assert [path.name for path in tmp_path.iterdir()] == ["exam.txt"]
+
+
+@pytest.fixture(params=["this version", "version 0.1.0"])
+def earlier(request, tmp_path, monkeypatch):
+    """A bundle with the first lesson."""
+    monkeypatch.setenv("DECODELAB_SEED", "a-seed")
+    release(tmp_path / "handout", [FIRST])
+    if request.param == "version 0.1.0":
+        shutil.rmtree(tmp_path / "handout" / "helpers")
+        for name in OLD_HELPERS:
+            put(tmp_path / "handout" / "helpers", name)
+        (tmp_path / "handout" / MARKER).write_text(OLD_MARKER)
+    return tmp_path / "handout"
+
+
+def put(folder, name, data=b"mine"):
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_bytes(data)
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def refusal(folder):
+    before = snapshot(folder)
+    with pytest.raises(UsageError, match="Move them out of the folder, or choose a new folder") as error:
+        release(folder, [FIRST, SECOND])
+    assert snapshot(folder) == before
+    return str(error.value)
+
+
+def test_what_an_instructor_left_in_a_bundle_is_named_and_kept(earlier):
+    left = {
+        f"my-course/{FIRST}/{FIRST}.ipynb": "my-course/",
+        ".venv/bin/python": ".venv/",
+        "grades/grades.csv": "grades/",
+        "exam.txt": "exam.txt",
+        "helpers/__pycache__/errors.pyc": "helpers/__pycache__/",
+        "helpers/solved.ipynb": "helpers/solved.ipynb",
+        f"notebooks/{FIRST}/solved.ipynb": f"notebooks/{FIRST}/solved.ipynb",
+        f"notebooks/{FIRST}/.ipynb_checkpoints/a.ipynb": f"notebooks/{FIRST}/.ipynb_checkpoints/",
+    }
+    for name in left:
+        put(earlier, name)
+    named = refusal(earlier).partition("did not write: ")[2].partition(". ")[0]
+    assert sorted(named.split(", ")) == sorted(left.values())
+
+
+def test_a_notebook_that_was_worked_in_is_not_overwritten(earlier):
+    solved, blank = Work(FIRST, CHECKOUT), Work(FIRST, CHECKOUT)
+    for work in (solved, blank.unsolve(*blank.names).add("my_notes = 1")):
+        put(earlier, FIRST_NOTEBOOK, bytes(work))
+        assert f"{FIRST_NOTEBOOK} (changed)" in refusal(earlier)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="links need privileges")
+def test_a_link_is_not_written_through(earlier, tmp_path):
+    (earlier / "LICENSE").rename(tmp_path / "LICENSE")
+    (earlier / "LICENSE").symlink_to(tmp_path / "LICENSE")
+    assert "LICENSE (a link)" in refusal(earlier)
+
+
+def test_litter_and_missing_files_do_not_block(earlier):
+    for name in (".DS_Store", "._course.py", "notebooks/Thumbs.db", "emptied/desktop.ini"):
+        put(earlier, name)
+    shutil.rmtree(earlier / "helpers" / "cli")
+    release(earlier, [SECOND])
+    assert lesson_names(earlier / "notebooks") == [SECOND] and (earlier / "helpers" / "cli").is_dir()
+
+
+def test_a_release_that_was_interrupted_can_be_run_again(earlier, monkeypatch):
+    write_bytes = Path.write_bytes
+
+    def interrupted(path, data):
+        if path.name == "README.md":
+            raise KeyboardInterrupt
+        write_bytes(path, data)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "write_bytes", interrupted)
+        release(earlier, [FIRST, SECOND])
+    release(earlier, [FIRST, SECOND])
+    assert SECOND in (earlier / "README.md").read_text()

@@ -1,15 +1,29 @@
-"""`decodelab release`: a copy of the course that a student can install and work in."""
+"""`decodelab release`: a copy of the course that a student can install and work in.
 
+The bundle's marker file lists a digest of each file written. A later release into the same folder uses that list to
+tell its own files, which it may replace, from anything else, which it must neither delete nor hand to students.
+"""
+
+import hashlib
+import json
+import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from nbformat import from_dict
+from nbgrader.utils import compute_checksum
+
 from helpers.course.grading.instructor import current_lesson, private_seed
+from helpers.course.grading.lesson import Lesson
 from helpers.course.lessons import CHECKOUT, notebook_path
 from helpers.errors import UsageError
 
 FILES = ("course.py", "pyproject.toml", "constraints.txt", "environment.yml", "LICENSE")
 MARKER = ".decodelab-bundle"
+MARKER_HEADING = "Made by `decodelab release`, which replaces these files here:\n"
+OS_LITTER = re.compile(r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini|\.directory", re.IGNORECASE)
+MAX_NAMED = 12  # Paths named in a refusal.
 README = """\
 # decodelab
 
@@ -31,25 +45,121 @@ To install into an environment of your own instead, run `pip install .` and then
 """
 
 
-def release(out: Path, names: Sequence[str]) -> None:
-    """Write the bundle. What goes in is listed, so nothing else in the checkout can slip in with it."""
+def release(out: Path, names: Sequence[str]) -> list[Lesson]:
+    """Write the bundle, and return its lessons."""
     if any(out.resolve().is_relative_to(CHECKOUT.resolve() / ours) for ours in ("helpers", "notebooks", "solutions")):
         raise UsageError(f"{out} belongs to the course itself; choose another folder.")
-    if out.exists() and not (out / MARKER).exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UsageError(f"{out} holds other files, which students would get too; choose a new folder.")
+    earlier = _earlier_release(out)
     lessons = [current_lesson(name) for name in names]
+    files = contents(lessons)
     private_seed()
 
+    entries = {_entry(name, data) for name, data in files.items()}
     out.mkdir(parents=True, exist_ok=True)
-    (out / MARKER).write_text("Made by `decodelab release`, which replaces helpers/ and notebooks/ here.\n")
+    _write_marker(out, earlier | entries)  # If this release is interrupted, the next one accepts both versions.
     for folder in ("helpers", "notebooks"):
-        shutil.rmtree(out / folder, ignore_errors=True)
-    shutil.copytree(CHECKOUT / "helpers", out / "helpers", ignore=shutil.ignore_patterns("__pycache__", ".*"))
-    for name in FILES:
-        shutil.copyfile(CHECKOUT / name, out / name)
+        if (out / folder).exists():
+            shutil.rmtree(out / folder)
+    for name, data in files.items():
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        (out / name).write_bytes(data)
+    _write_marker(out, entries)
+    return lessons
+
+
+def contents(lessons: Sequence[Lesson]) -> dict[str, bytes]:
+    """The bundle's files by path. What goes in is listed, so nothing else in the checkout can slip in with it."""
+    files = {name: (CHECKOUT / name).read_bytes() for name in FILES}
+    for path in sorted((CHECKOUT / "helpers").rglob("*")):
+        relative = path.relative_to(CHECKOUT)
+        if path.is_file() and not any(part.startswith(".") or part == "__pycache__" for part in relative.parts):
+            files[relative.as_posix()] = path.read_bytes()
     for lesson in lessons:
-        path = notebook_path(lesson.name, out / "notebooks")
-        path.parent.mkdir(parents=True)
-        path.write_text(lesson.text, encoding="utf-8", newline="\n")
+        files[notebook_path(lesson.name, Path("notebooks")).as_posix()] = lesson.text.encode()
     listing = "".join(f"- `{lesson.name}`, {sum(lesson.points.values()):g} points\n" for lesson in lessons)
-    (out / "README.md").write_text(README + listing, encoding="utf-8")
+    return files | {"README.md": (README + listing).encode()}
+
+
+def _entry(name: str, data: bytes) -> str:
+    """A file's line in the marker."""
+    return f"{hashlib.sha256(data).hexdigest()}  {name}"
+
+
+def _write_marker(out: Path, entries: set[str]) -> None:
+    lines = "".join(f"{entry}\n" for entry in sorted(entries))
+    (out / MARKER).write_text(MARKER_HEADING + lines, encoding="utf-8", newline="\n")
+
+
+def _earlier_release(out: Path) -> set[str]:
+    """Return the marker's lines for the files that are in `out` now. Refuse if it holds anything else."""
+    if not out.exists():
+        return set()
+    if not out.is_dir():
+        raise UsageError(f"{out} is a file; choose a new folder.")
+    entries = _listed_in_marker(out)
+    written = {entry.partition("  ")[2] for entry in entries}
+    folders = {parent.as_posix() for name in written for parent in Path(name).parents}
+    present, foreign, pending = set(), [], list(out.iterdir())
+    while pending:
+        path = pending.pop()
+        name = path.relative_to(out).as_posix()
+        if path.is_symlink():
+            foreign.append(f"{name} (a link)")
+        elif path.is_dir() and name in folders:
+            pending += path.iterdir()
+        elif path.is_file() and name in written:
+            present.add(entry := _entry(name, path.read_bytes()))
+            if entry not in entries:
+                foreign.append(f"{name} (changed)")
+        elif name != MARKER and _holds_content(path):
+            foreign.append(f"{name}/" if path.is_dir() else name)
+    if foreign:
+        foreign.sort(key=lambda name: ("__pycache__" in name, name.rstrip("/").count("/"), name))
+        more = f", and {len(foreign) - MAX_NAMED} more" if len(foreign) > MAX_NAMED else ""
+        raise UsageError(
+            f"{out} holds other files, which `release` did not write: {', '.join(foreign[:MAX_NAMED])}{more}. "
+            "Releasing here would hand them to students or overwrite them, so nothing was changed. "
+            "Move them out of the folder, or choose a new folder."
+        )
+    return present
+
+
+def _holds_content(path: Path) -> bool:
+    """False for an empty folder, and for the files that an operating system leaves by itself."""
+    if path.is_dir() and not path.is_symlink():
+        return any(map(_holds_content, path.iterdir()))
+    return not OS_LITTER.fullmatch(path.name)
+
+
+def _listed_in_marker(out: Path) -> set[str]:
+    if not (out / MARKER).is_file():
+        return set()
+    lines = (out / MARKER).read_text(encoding="utf-8", errors="replace").splitlines()
+    return set(lines[1:] or _inferred_entries(out))
+
+
+def _inferred_entries(out: Path) -> Iterator[str]:
+    """The marker of version 0.1.0 lists no files, so go by the kinds of file that this version wrote."""
+    for path in (*out.iterdir(), *out.glob("helpers/**/*"), *out.glob("notebooks/*/*")):
+        name = path.relative_to(out).as_posix()
+        if not path.is_file():
+            continue
+        if name in (*FILES, "README.md") or re.fullmatch(r"helpers(/\w+)+\.(py|typed|h|cpp|txt|html|html\.j2)", name):
+            yield _entry(name, path.read_bytes())
+        elif re.fullmatch(r"notebooks/([^/]+)/\1\.ipynb", name):
+            yield _entry(name, path.read_bytes()) if _is_blank(path) else f"no-digest  {name}"
+
+
+def _is_blank(notebook: Path) -> bool:
+    """Whether a notebook has no outputs or added cells, and its answers still match nbgrader's checksums."""
+    try:
+        cells = json.loads(notebook.read_bytes())["cells"]
+        cells = [from_dict(cell | {"source": "".join(cell["source"])}) for cell in cells]
+        marked = [cell for cell in cells if "checksum" in cell.metadata.get("nbgrader", {})]
+        edited = any(compute_checksum(cell) != cell.metadata.nbgrader.checksum for cell in marked)
+        numbered = [cell.id.startswith(notebook.name[:2] + "-") for cell in cells]  # As the course's own ids are.
+        added = numbered[0] and not all(numbered)
+        was_run = any(cell.get("outputs") for cell in cells)
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return False
+    return bool(marked) and not (edited or added or was_run)
