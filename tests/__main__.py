@@ -4,21 +4,22 @@ import argparse
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 parser = argparse.ArgumentParser(prog="course.py test", description=__doc__)
 parser.add_argument("--quick", action="store_true")
 quick = parser.parse_args().quick
 
-steps = [
-    ["ruff", "check", "."],
-    ["ruff", "format", "--check", "."],
-    ["mypy"],
-    ["pytest", "-m", "not slow", "tests"]
-    if quick
-    else ["pytest", "--nbval-lax", "--nbval-current-env", "--durations=15", "tests", "solutions"],
-]
-path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-environment = os.environ | {"PATH": path, "DECODELAB_QUICK": "1"}
+# A file stays on one worker, since a notebook's cells share a kernel and a module's tests share its fixtures.
+# A worker may take 4 GB, so a machine with many cores doesn't get one for each.
+pytest = ["pytest", "--numprocesses=logical", "--maxprocesses=4", "--dist=loadfile", "--no-loadscope-reorder"]
+if quick:
+    pytest += ["-m", "not slow", "tests"]
+else:
+    pytest += ["--nbval-lax", "--nbval-current-env", "--durations=15", "tests", "solutions"]
+steps = [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"], pytest]
+
+# Each worker has one core, and torch's threads are far slower than one thread when they have to share it.
+# The PATH is left as it is, so that the tests fail wherever the product needs an activated venv.
+environment = os.environ | {"DECODELAB_QUICK": "1", "OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
 failed = [step[0] for step in steps if subprocess.call([sys.executable, "-m", *step], env=environment)]
 sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)

@@ -58,12 +58,12 @@ def test_a_folder_with_other_files_is_refused(checkout, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["exam.txt"]
 
 
-@pytest.fixture(params=["this version", "version 0.1.0"])
+@pytest.fixture(params=["this version", "f12c260"])
 def earlier(request, tmp_path, monkeypatch):
     """A bundle with the first lesson."""
     monkeypatch.setenv("DECODELAB_SEED", "a-seed")
     release(tmp_path / "handout", [FIRST])
-    if request.param == "version 0.1.0":
+    if request.param == "f12c260":
         shutil.rmtree(tmp_path / "handout" / "helpers")
         for name in OLD_HELPERS:
             put(tmp_path / "handout" / "helpers", name)

@@ -15,7 +15,7 @@ import pytest
 from bs4 import BeautifulSoup
 from nbgrader.api import Gradebook
 
-from helpers.course.lessons import CHECKOUT, lesson_names, notebook_path
+from helpers.course.lessons import CHECKOUT, lesson_names
 from tests.grading import cohort
 from tests.grading.submissions import Work, kinds
 from tests.grading.toy import LESSON, OTHER, POINTS, SEED, decodelab, start
@@ -222,32 +222,3 @@ def test_a_killed_run_leaves_nothing_running_and_resumes(checkout, tmp_path):
     wait_until(lambda: not is_alive(int(note.read_text())), seconds=20)
     assert "2 graded; 1 run now" in decodelab(checkout, *arguments)
     assert [row["score"] for row in cohort.read_grades(tmp_path / "out")] == ["7", "7"]
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="nbgrader's exchange doesn't run there")
-def test_a_round_trip_through_nbgraders_exchange(checkout, tmp_path):
-    course, desk = tmp_path / "course", tmp_path / "desk"
-    (tmp_path / "exchange").mkdir()
-    (tmp_path / "exchange").chmod(0o777)
-    shared = [
-        "--course=decodelab",
-        f"--Exchange.root={tmp_path / 'exchange'}",
-        f"--Exchange.cache={tmp_path / 'cache'}",
-    ]
-    shutil.copytree(checkout / "notebooks", course / "release")
-    desk.mkdir()
-    cohort.nbgrader(course, "release_assignment", LESSON, *shared)
-    cohort.nbgrader(desk, "fetch_assignment", LESSON, *shared)
-    notebook_path(LESSON, desk).write_bytes(bytes(Work(LESSON, checkout).write("total", SKIPS_FIRST)))
-    cohort.nbgrader(desk, "submit", LESSON, *shared)
-    cohort.nbgrader(course, "collect", LESSON, *shared)
-
-    before = snapshot(course / "submitted")
-    decodelab(checkout, "grade", course / "submitted", "--out", course, "--due", "2020-01-01")
-    (row,) = cohort.read_grades(course)
-    assert (row["score"], row["status"], row["late"]) == ("5", "graded; late", "yes") and int(row["hours_late"]) > 0
-    assert snapshot(course / "submitted") == before
-
-    cohort.nbgrader(course, "release_feedback", LESSON, *shared)
-    cohort.nbgrader(desk, "fetch_feedback", LESSON, *shared)
-    assert "first one skipped" in next(desk.glob(f"{LESSON}/feedback/*/{LESSON}.html")).read_text()

@@ -132,8 +132,7 @@ def test_the_marks_equal_those_of_grade(checkout, container, tmp_path):
 
     put(tmp_path / "class" / "ann", files)
     options = ["--out", tmp_path / "grades", "--lesson", LESSON, "--timeout", TIMEOUT]
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    decodelab(checkout, "grade", tmp_path / "class", *options, PATH=path)
+    decodelab(checkout, "grade", tmp_path / "class", *options)
     (row,) = csv.DictReader((tmp_path / "grades" / "grades.csv").read_text(encoding="utf-8-sig").splitlines())
     assert (float(row["score"]), float(row["max_score"])) == (report["score"], 7)
 

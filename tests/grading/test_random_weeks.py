@@ -113,7 +113,7 @@ class Weeks(RuleBasedStateMachine):
             assert [row[column] for row in self.term.uploaded()[1:]] == [str(one[1]) if one else "" for one in uploads]
 
     def marks(self):
-        """Each graded row, by the person whose notebook it holds. A row that holds two people's must say that it may."""
+        """Each graded row, by the person whose notebook it holds. No row mixes two people."""
         marks, people_in_row = {}, {}
         for lesson in LESSONS:
             for student, row in self.term.rows(lesson).items():

@@ -139,7 +139,7 @@ def _listed_in_marker(out: Path) -> set[str]:
 
 
 def _inferred_entries(out: Path) -> Iterator[str]:
-    """The marker of version 0.1.0 lists no files, so go by the kinds of file that this version wrote."""
+    """An older bundle's marker lists no files, so go by the kinds of file that `release` wrote then."""
     for path in (*out.iterdir(), *out.glob("helpers/**/*"), *out.glob("notebooks/*/*")):
         name = path.relative_to(out).as_posix()
         if not path.is_file():
