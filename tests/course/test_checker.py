@@ -1,7 +1,9 @@
 """`check` as a notebook calls it, from a namespace of its own."""
 
 import inspect
+import re
 import sys
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ import torch
 from helpers.course import checker
 from helpers.course.checking.checker import CheckFailed
 from helpers.course.checking.patterns import pattern
+from helpers.course.checking.settings import _SETTINGS, standard_settings
 from helpers.course.notice import Notice
 from tests.course.answers.your_engine import stream_by_count
 
@@ -127,6 +130,65 @@ def test_memorised_answers_fail_on_a_private_seed_which_stays_private(monkeypatc
 def test_something_that_is_no_exercise_is_refused_with_the_list():
     with pytest.raises(Notice, match="left_pad, position_ids"):
         run("check(3)")
+
+
+@pytest.mark.parametrize(
+    "alias",
+    [
+        "left_pad = position_ids",
+        "import functools\nleft_pad = functools.wraps(position_ids)(lambda mask: position_ids(mask))",
+        "left_pad = position_ids\ndel position_ids",
+    ],
+)
+@pytest.mark.parametrize("call", ["check(left_pad)", "def test(): check(left_pad, hidden=True)\ntest()"])
+def test_the_exercise_judged_is_the_one_that_the_call_names(alias, call):
+    assert failure(RIGHT.format("pass") + "check(position_ids)\n" + alias, call).verdict.exercise == "left_pad"
+
+
+def test_a_right_answer_passes_under_any_other_name(capsys):
+    renamed = "left_pad = position_ids\nposition_ids.__name__ = 'left_pad'\n"
+    run(RIGHT.format("pass") + renamed + "check(position_ids)\nfor answer in [position_ids]: check(answer)")
+    assert capsys.readouterr().out == "position_ids: passed.\n" * 2
+
+
+def settings():
+    return [
+        re.sub("0x[0-9a-fA-F]+", "", repr(setting.read())) for setting in _SETTINGS
+    ], torch.is_inference_mode_enabled()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "torch.set_default_device('cuda')",
+        "torch.set_default_dtype(torch.bfloat16)",
+        "torch.set_grad_enabled(False)",
+        "torch.backends.cuda.enable_math_sdp(False); torch.backends.cuda.enable_flash_sdp(False)",
+        "torch.set_float32_matmul_precision('medium'); torch.use_deterministic_algorithms(True)",
+        "stack.enter_context(torch.device('meta'))",
+        "stack.enter_context(torch.inference_mode())",
+        "stack.enter_context(torch.autocast('cpu'))",
+    ],
+)
+def test_a_notebooks_settings_change_no_verdict_and_are_left_as_they_were(change):
+    answer = (
+        "def train_step(model, optimizer, ids, labels):\n"
+        "    loss = reply_loss(model(ids).logits, labels) + torch.zeros(())\n"
+        "    optimizer.zero_grad(); loss.backward(); optimizer.step()\n"
+        "    return loss.item()\n"
+    )
+    namespace = run(answer, "07_qlora")
+    with standard_settings(), ExitStack() as namespace["stack"]:
+        exec(change, namespace)
+        changed = settings()
+        exec("check(train_step, hidden=True)", namespace)
+        assert settings() == changed
+
+
+def test_a_setting_that_an_answer_changes_lasts_only_for_that_call():
+    before = settings()
+    run(RIGHT.format("torch.set_default_device('cuda'); torch.set_default_dtype(torch.half)") + "check(position_ids)")
+    assert settings() == before
 
 
 def test_a_reference_in_a_demo_calls_the_learners_earlier_function():

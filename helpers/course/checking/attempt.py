@@ -14,6 +14,7 @@ import torch
 
 from helpers.course.checking.compare import same
 from helpers.course.checking.exercise import Case, Exercise
+from helpers.course.checking.settings import standard_settings
 
 PRINT_LIMIT = 600  # Characters of an answer's own printing that are shown with its counterexample.
 
@@ -61,7 +62,7 @@ def _copy(value: Any) -> Any:
     return value
 
 
-class _Head(io.StringIO):
+class Printed(io.StringIO):
     """Keeps only the start of what is written."""
 
     def write(self, text: str) -> int:
@@ -71,13 +72,13 @@ class _Head(io.StringIO):
 
 @contextmanager
 def _isolated() -> Iterator[io.StringIO]:
-    printed, logging_level = _Head(), logging.root.manager.disable
+    printed, logging_level = Printed(), logging.root.manager.disable
     with (
         redirect_stdout(printed),
         redirect_stderr(printed),
         warnings.catch_warnings(action="ignore"),
         torch.random.fork_rng(devices=[]),
-        torch.enable_grad(),
+        standard_settings(),  # An answer may change a setting, and the next call must not find it changed.
     ):
         torch.default_generator.manual_seed(0)
         logging.disable()

@@ -1,5 +1,6 @@
 """`check`, as a notebook sees it."""
 
+import dis
 import inspect
 import os
 import sys
@@ -7,11 +8,12 @@ from collections.abc import Callable, Collection, Iterator
 from functools import wraps
 from importlib import import_module
 from itertools import islice
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 from helpers.course.checking.exercise import Exercise
 from helpers.course.checking.judge import Verdict, judge, rebound
+from helpers.course.checking.settings import standard_settings
 from helpers.course.notice import Notice
 
 PUBLIC_SEED = "public"
@@ -24,6 +26,7 @@ class CheckFailed(Notice, AssertionError):
         self.verdict = verdict
 
 
+@standard_settings()  # A lesson's checks make tensors as they are imported.
 def exercises_of(lesson: str) -> dict[str, Exercise]:
     module = import_module(f"helpers.course.checks.{lesson.partition('_')[2]}")
     return {exercise.name: exercise for exercise in module.EXERCISES}
@@ -35,8 +38,8 @@ class Checker:
 
     def __call__(self, answer: Callable[..., Any], hidden: bool = False) -> None:
         """Raise, with a counterexample, unless `answer` solves its exercise. `hidden` tries it on more inputs."""
-        namespace = sys._getframe(1).f_globals
-        verdict = self.verdict(self._name_of(answer, namespace), answer, namespace, hidden)
+        caller = sys._getframe(1)
+        verdict = self.verdict(self._name_of(answer, caller), answer, caller.f_globals, hidden)
         if not verdict.passed:
             raise CheckFailed(verdict)
         print(f"{verdict.exercise}: passed{' on the hidden inputs too' if hidden else ''}.")
@@ -90,15 +93,24 @@ class Checker:
     def _with_dependencies(self, names: Collection[str]) -> set[str]:
         return {found for name in names for found in (name, *self._with_dependencies(self.exercises[name].uses))}
 
-    def _name_of(self, answer: object, namespace: dict[str, Any]) -> str:
-        """Go by the name that the answer is bound to, since a lambda or a decorated function has none of its own."""
-        own = getattr(answer, "__name__", None)
-        names = [name for name in self.exercises if name in namespace and namespace[name] is answer]
-        if own in self.exercises and (own in names or not names):
+    def _name_of(self, answer: object, caller: FrameType) -> str:
+        """Go by the name that the call spells out. The answer may be another exercise's function, or have its name."""
+        namespace = caller.f_globals
+        bound = [name for name in self.exercises if name in namespace and namespace[name] is answer]
+        if written := [name for name in _names_read(caller) if name in bound]:
+            return written[-1]
+        own = getattr(answer, "__name__", None)  # The call is indirect, as in `check(answers[0])`.
+        if own in self.exercises and (own in bound or not bound):
             return own
-        if not names:
+        if not bound:
             raise Notice(f"check takes one of this lesson's functions, uncalled: {', '.join(self.exercises)}.")
-        return names[0]
+        return bound[0]
+
+
+def _names_read(frame: FrameType) -> list[str]:
+    """The global names in a frame's code, in order, up to the call that the frame is making."""
+    steps = (step for step in dis.get_instructions(frame.f_code) if step.offset <= frame.f_lasti)
+    return [step.argval for step in steps if step.opname in ("LOAD_NAME", "LOAD_GLOBAL")]
 
 
 def _using(function: Callable[..., Any], namespace: dict[str, Any], parts: dict[str, Any]) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from helpers.course.checking.attempt import Outcome, attempt
 from helpers.course.checking.drawing import clues, draw
 from helpers.course.checking.exercise import Case, Exercise, Mistake, Unmet
+from helpers.course.checking.settings import standard_settings
 from helpers.course.checking.watch import Watch
 
 RESEMBLANCE = 0.6  # A mistake is named when it behaves like the answer on this share of the cases that either fails.
@@ -29,6 +30,7 @@ class Verdict:
         return f"{self.exercise}: {self.status}.\n\n{self.detail}".strip()
 
 
+@standard_settings()
 def judge(
     exercise: Exercise,
     answer: Callable[..., Any],
@@ -57,6 +59,9 @@ def judge(
         if outcome.error is not None:
             raise RuntimeError(f"The reference for {exercise.name} fails on one of its own cases.") from outcome.error
     failing = _failing(exercise, expected, actual)
+    if not failing and watch.was_switched_off:
+        reason = "Your answer switches off Python's profiler, which this check uses. Take the profiling out of it."
+        return Verdict(exercise.name, "not allowed", _wrap(reason))
     if not failing:
         return Verdict(exercise.name, "passed")
     found, index = _recognise(exercise, cases, expected, actual) or (None, min(failing))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from helpers.course.checking.compare import same, wrong_form
+from helpers.course.checking.compare import plain, same, wrong_form
 
 
 def pattern(expected: Any, actual: Any, tolerance: float) -> str:
@@ -13,7 +13,7 @@ def pattern(expected: Any, actual: Any, tolerance: float) -> str:
     if wrong_form(expected, actual):
         return ""
     if isinstance(expected, Tensor):
-        return _of_numbers(expected.detach().double(), actual.detach().double(), tolerance)
+        return _of_numbers(expected.detach().double(), plain(actual).detach().double(), tolerance)
     if isinstance(expected, str) and expected.split() == actual.split():
         return "They differ only in spaces or newlines."
     if isinstance(expected, str | list | tuple) and len(expected) != len(actual):

@@ -5,13 +5,17 @@ This keeps an honest learner on the path. It is no defence against one who sets 
 
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, update_wrapper
+from functools import update_wrapper
 from types import CodeType, FrameType
 from typing import Any
 
-_HARNESS = {f"helpers.course.checking.{name}" for name in ("watch", "attempt")}  # Where `print` goes, for one.
+from helpers.course.checking.attempt import Printed
+from helpers.course.checking.origin import code_of, full_name, is_ours, names_in, runs_ours
+
+_running: list["Watch"] = []
 
 
 @contextmanager
@@ -29,6 +33,16 @@ def unwatched() -> Any:
     return _profiling(None)
 
 
+def watch_new_threads() -> None:
+    """Make every thread that starts from now on report its calls to whichever watch is running at the time."""
+    threading.setprofile(_notice_in_thread)
+
+
+def _notice_in_thread(frame: FrameType, event: str, function: Any) -> None:
+    for watch in _running:
+        watch.notice(frame, event, function)
+
+
 class Watch:
     """Records the first forbidden call made on behalf of the code in `namespace`."""
 
@@ -36,81 +50,82 @@ class Watch:
         self, namespace: dict[str, Any], forbids: Sequence[str], allowed: Iterable[Any], references: Iterable[Any]
     ) -> None:
         self._namespace, self._forbids = namespace, {*forbids, "setprofile"}
-        self._allowed = {code for thing in allowed for code in _code_of(thing)}
-        self._references = {code for thing in references for code in _code_of(thing, inherited=False)}
-        self._entry: CodeType | None = None
+        harness = (Printed, code_of)  # `print` writes to the first, and the frame around the answer calls the second.
+        self._allowed = {code for thing in (*allowed, *harness) for code in code_of(thing)}
+        self._references = {code for thing in references for code in code_of(thing, inherited=False)}
+        # In a notebook, an answer is typed into a cell. Elsewhere, as in a test, `exec` is an ordinary way to make one.
+        in_notebook = "get_ipython" in namespace
+        self._sources = {names_in(code): code for code in self._references if in_notebook and is_ours(code)}
+        self._entries: set[CodeType] = set()
         self.culprit = ""
+        self.was_switched_off = False
 
     def wrap(self, answer: Callable[..., Any]) -> Callable[..., Any]:
         """Return `answer` behind a frame that counts as the learner's, since it may be a bare alias of a reference."""
+        # A check calls a class's methods, and the function inside a decorated one, with no such frame between.
+        borrowed = (code_of(answer) & self._references) - self._allowed
+        self.culprit = min((full_name(code) for code in borrowed if is_ours(code)), default="")
         if inspect.isclass(answer):
-            borrowed = [base for base in answer.__mro__ if self._references & _code_of(base, inherited=False)]
-            self.culprit = self.culprit or next((f"{base.__module__}.{base.__name__}" for base in borrowed), "")
             return answer
+
+        def resume(iterator: Iterator[Any]) -> Iterator[Any]:
+            return (yield from iterator)
 
         def enter(*args: Any, **kwargs: Any) -> Any:
             for argument in (*args, *kwargs.values()):
-                self._allowed |= _code_of(argument if inspect.isroutine(argument) else type(argument))
+                self._allowed |= code_of(argument if inspect.isroutine(argument) else type(argument))
             result = answer(*args, **kwargs)
-            if inspect.isgenerator(result) and result.gi_code in self._references:  # It has yet to make any call.
-                self.culprit = self.culprit or f"the reference {result.__name__}"
-            return result
+            # A generator, a `map` or a `chain` makes its calls later, when the check reads from it.
+            is_lazy = type(result).__module__ in ("builtins", "itertools") and hasattr(result, "__next__")
+            return resume(result) if is_lazy else result
 
-        self._entry = enter.__code__
+        self._entries = {enter.__code__, resume.__code__}
+        self._allowed |= self._entries
         return update_wrapper(enter, answer)
 
-    def running(self) -> Any:
-        return _profiling(self._notice)
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        hook, thread_hook = self.notice, threading.getprofile()
+        watch_new_threads()
+        _running.append(self)
+        try:
+            with _profiling(hook):
+                yield
+                self.was_switched_off = sys.getprofile() is not hook
+        finally:
+            _running.remove(self)
+            threading.setprofile(thread_hook)
 
-    def _notice(self, frame: FrameType, event: str, function: Any) -> None:
+    def notice(self, frame: FrameType, event: str, function: Any) -> None:
         if self.culprit:
             return
         if event == "c_call":
             if frame.f_globals is self._namespace and function.__name__ in self._forbids:
                 self.culprit = function.__name__
-        elif event == "call" and frame.f_globals is not self._namespace:
-            code, module = frame.f_code, _module(frame)
-            if code.co_qualname in self._forbids and self._for_learner(frame):
-                self.culprit = code.co_qualname
-            elif _is_ours(module) and not self._is_lent(code, module) and self._for_learner(frame):
-                self.culprit = f"{module}.{code.co_qualname}"
+        elif event == "call":
+            code = frame.f_code
+            if code.co_filename == "<string>" and (original := self._sources.get(names_in(code))):
+                self.culprit = f"a copy of {full_name(original)} that `exec` made"
+            elif self._is_forbidden(frame, code) and self._for_learner(frame):
+                self.culprit = full_name(code)
 
-    def _is_lent(self, code: CodeType, module: str) -> bool:
+    def _is_forbidden(self, frame: FrameType, code: CodeType) -> bool:
+        if frame.f_globals is self._namespace:
+            return is_ours(code) and code not in self._allowed
+        return code.co_qualname in self._forbids or (runs_ours(frame) and not self._is_lent(frame, code))
+
+    def _is_lent(self, frame: FrameType, code: CodeType) -> bool:
         """The methods and closures of a check's own module are its props: spies, hooks and fake clocks."""
-        is_prop = module.startswith("helpers.course.checks.") and "." in code.co_qualname
-        return code in self._allowed or module in _HARNESS or (is_prop and code not in self._references)
+        is_prop = str(frame.f_globals.get("__name__")).startswith("helpers.course.checks.") and "." in code.co_qualname
+        return code in self._allowed or (is_prop and code not in self._references)
 
     def _for_learner(self, frame: FrameType) -> bool:
         """Looking past third-party frames, was it the learner's code that made this call, rather than ours?"""
         caller = frame.f_back
         while caller is not None:
-            if caller.f_globals is self._namespace or caller.f_code is self._entry:
+            if caller.f_globals is self._namespace:
                 return True
-            if _is_ours(_module(caller)):
-                return False
+            if runs_ours(caller):
+                return caller.f_code in self._entries
             caller = caller.f_back
-        return False
-
-
-def _module(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
-
-
-def _is_ours(module: str) -> bool:
-    return module.partition(".")[0] == "helpers"
-
-
-def _code_of(thing: Any, inherited: bool = True) -> frozenset[CodeType]:
-    """The code of a function, or of a class's methods and properties."""
-    if inspect.isclass(thing):
-        return frozenset().union(*map(_own_code, thing.__mro__ if inherited else [thing]))
-    function = inspect.unwrap(getattr(thing, "fget", thing))
-    return frozenset({function.__code__} if inspect.isfunction(function) or inspect.ismethod(function) else ())
-
-
-@cache
-def _own_code(cls: type) -> frozenset[CodeType]:
-    members = (
-        m for m in vars(cls).values() if inspect.isfunction(m) or isinstance(m, property | classmethod | staticmethod)
-    )
-    return frozenset().union(*map(_code_of, members))
+        return frame.f_code in self._references  # Another thread was handed this function to run.
