@@ -49,6 +49,39 @@ def test_tests_and_points_come_from_the_release():
     assert test.metadata.nbgrader.points == FIRST.points[NAME]
 
 
+@pytest.mark.parametrize(
+    ("typed", "order"),
+    [
+        ("import heapq\n{}  # Go.\nprint(1)", ["import heapq", "TEST", "print(1)"]),
+        ("if True:\n    {}", [f"if True:\n    check({NAME})", "TEST"]),
+        ("# It passes.\n{}", ["TEST"]),
+    ],
+)
+def test_code_typed_into_a_test_cell_is_kept_on_its_side_of_the_test(typed, order):
+    work = Work(FIRST.name, CHECKOUT).write(f"{NAME}-check", typed.format(f"check({NAME})"))
+    notebook, repairs = rebuild(FIRST, read_cells(bytes(work)))
+    kept = [cell for cell in notebook.cells if cell.id.startswith(ADDED) or grade_id(cell) == f"{NAME}-check"]
+    assert ["TEST" if grade_id(cell) else cell.source for cell in kept] == order
+    assert repairs == ["code added to a test cell kept"] * (len(order) > 1)
+
+
+def test_only_new_imports_and_definitions_are_kept_from_a_demo():
+    work = Work(FIRST.name, CHECKOUT).append("salad", "%time model(1)\nimport heapq\nx = 1\ndef one(): return 1")
+    assert rebuilt(work)[1:] == (
+        ["import heapq\ndef one():\n    return 1"],
+        ["import or definition in a demo cell kept"],
+    )
+
+
+@pytest.mark.parametrize("lesson", LESSONS, ids=lambda lesson: lesson.name)
+def test_trying_something_in_every_demo_needs_no_repair(lesson):
+    work = Work(lesson.name, CHECKOUT)
+    for cell in work.cells:
+        if cell["metadata"].get("tags") == ["skip-execution"]:
+            cell["source"] = [*cell["source"], "\nprint(1)"]
+    assert rebuilt(work, lesson)[1:] == ([], [])
+
+
 def test_a_copy_of_a_demo_is_not_run_and_markdown_cannot_leave_its_fence():
     work = Work(FIRST.name, CHECKOUT).add("```\n<script>", kind="markdown").add("load_a_model()")
     work.cells[-1]["metadata"]["tags"] = ["skip-execution"]

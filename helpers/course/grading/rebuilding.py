@@ -3,16 +3,19 @@
 Tests, points and metadata all come from the release, so nothing that happened to the learner's copy can change them.
 """
 
+import ast
 import copy
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 
 from nbformat import NotebookNode
 from nbgrader.utils import is_solution
 
 from helpers.course.grading.lesson import Lesson, exercise_of, grade_id, hidden_line, is_demo, is_test
 from helpers.course.grading.reading import Cell
+from helpers.course.grading.statements import parse_cell
 
 ADDED = "added-"  # How the ids of the learner's own cells begin.
 
@@ -33,7 +36,6 @@ def rebuild(lesson: Lesson, theirs: Sequence[Cell]) -> tuple[NotebookNode, list[
         if is_test(cell):
             if not any(cell.source in their.source for their in copies):
                 repairs.append("test cell restored")
-            cell.source += "\n" + hidden_line(exercise_of(cell))
         elif is_solution(cell):
             others = [their for their in theirs if not their.is_demo and places[their] is None]
             others += [their for their in theirs if their.grade_id and their not in copies]
@@ -47,8 +49,10 @@ def rebuild(lesson: Lesson, theirs: Sequence[Cell]) -> tuple[NotebookNode, list[
                     repairs.append("answer found by its function's name")
                 elif not answer.grade_id:
                     repairs.append("metadata restored")
-    notebook.cells = _with_added(ours, theirs, anchors)
-    return notebook, list(dict.fromkeys(repairs))
+    notebook.cells, remarks = _with_added(ours, theirs, anchors)
+    for test in filter(is_test, ours):
+        test.source += "\n" + hidden_line(exercise_of(test))
+    return notebook, list(dict.fromkeys(repairs + remarks))
 
 
 def _places(ours: Sequence[NotebookNode], theirs: Sequence[Cell]) -> dict[Cell, int | None]:
@@ -69,31 +73,74 @@ def _answer(blank: NotebookNode, copies: list[Cell], others: list[Cell]) -> Cell
     return candidates[-1] if candidates else None
 
 
-def _with_added(ours: list[NotebookNode], theirs: Sequence[Cell], anchors: dict[Cell, int]) -> list[NotebookNode]:
-    """Put each of the learner's other cells after the lesson's cell that it followed."""
-    added = defaultdict(list)
-    place = next((index for index, cell in enumerate(ours) if cell.cell_type == "code"), 0)  # Set-up runs first.
-    first = place
+def _with_added(
+    ours: list[NotebookNode], theirs: Sequence[Cell], anchors: dict[Cell, int]
+) -> tuple[list[NotebookNode], list[str]]:
+    """Put the learner's other code and cells where they stood among the lesson's. Return the cells, and remarks."""
+    before: dict[int, list[NotebookNode]] = defaultdict(list)
+    after: dict[int, list[NotebookNode]] = defaultdict(list)
+    remarks = []
+    first = next((index for index, cell in enumerate(ours) if cell.cell_type == "code"), 0)  # Set-up runs first.
+    place = first
     for number, cell in enumerate(theirs):
-        if cell in anchors:
+        own = ours[anchors[cell]] if cell in anchors else None
+        if own:
             place = max(first, anchors[cell])
-        if cell.source.strip() and (cell not in anchors or _is_edit(cell, ours[anchors[cell]])):
-            added[place].append(_added_cell(cell, number))
-    return [cell for index, own in enumerate(ours) for cell in (own, *added[index])]
+        if own and (is_solution(own) or not cell.is_code or cell.source.strip() == own.source.strip()):
+            continue
+        began_as_demo = is_demo(own) if own else cell.is_code and cell.is_demo
+        if own and is_test(own):
+            above, below = _around_test(cell.source, exercise_of(own))
+            before[place] += [_code_cell(above, f"{number}-above")] if above else []
+            after[place] += [_code_cell(below, f"{number}-below")] if below else []
+            remarks += ["code added to a test cell kept"] if above or below else []
+        elif began_as_demo:
+            after[place] += [] if own else [_text_cell(cell.source, str(number))]
+            if definitions := _added_to_demo(cell.source, ours):
+                after[place].append(_code_cell(definitions, f"{number}-definitions"))
+                remarks.append("import or definition in a demo cell kept")
+        elif cell.source.strip():  # A cell of the learner's own, or a given one that was edited, such as the set-up.
+            after[place].append((_code_cell if cell.is_code else _text_cell)(cell.source, str(number)))
+    return [cell for index, own in enumerate(ours) for cell in (*before[index], own, *after[index])], remarks
 
 
-def _is_edit(cell: Cell, own: NotebookNode) -> bool:
-    """Whether the learner wrote code in a cell that the lesson gave, such as an import in the set-up cell."""
-    return cell.is_code and not (grade_id(own) or is_demo(own)) and cell.source.strip() != own.source.strip()
+def _around_test(source: str, exercise: str) -> tuple[str, str]:
+    """The code that the learner typed above the test's own line, and below it. Comments alone count as no code."""
+    test_line = rf"^check\(\s*{re.escape(exercise)}\s*(?:,\s*hidden=True)?\)[ \t;]*(?:#.*)?$"
+    above, *rest = re.split(test_line, source, flags=re.MULTILINE)
+
+    def code(text: str) -> str:
+        return text.strip("\n") if any(line.strip()[:1] not in ("", "#") for line in text.split("\n")) else ""
+
+    return code(above), code("".join(rest))
 
 
-def _added_cell(cell: Cell, number: int) -> NotebookNode:
-    node = NotebookNode(id=f"{ADDED}{number}", metadata=NotebookNode())
-    if cell.is_code and not cell.is_demo:
-        node.update(cell_type="code", source=cell.source, outputs=[], execution_count=None)
-    else:
-        node.update(cell_type="markdown", source=_as_text(cell.source))
-    return node
+def _added_to_demo(source: str, ours: Sequence[NotebookNode]) -> str:
+    """The imports, functions and classes that no demo of the lesson has. The rest of a demo needs a real model."""
+    typed = _definitions(source)
+    given = {key for demo in filter(is_demo, ours) for key in _definitions(demo.source)} if typed else set()
+    return "\n".join(text for key, text in typed.items() if key not in given)
+
+
+def _definitions(source: str) -> dict[str, str]:
+    """The source of each import, function and class in a cell. An edited function keeps its key, which is its name."""
+    found = {}
+    with suppress(RecursionError, ValueError):  # An expression too deep, or a number too long, to write out.
+        for node in parse_cell(source):
+            if isinstance(node, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef):
+                text = ast.unparse(node)
+                found[getattr(node, "name", text)] = text
+    return found
+
+
+def _code_cell(source: str, label: str) -> NotebookNode:
+    return NotebookNode(
+        id=ADDED + label, cell_type="code", source=source, metadata=NotebookNode(), outputs=[], execution_count=None
+    )
+
+
+def _text_cell(source: str, label: str) -> NotebookNode:
+    return NotebookNode(id=ADDED + label, cell_type="markdown", source=_as_text(source), metadata=NotebookNode())
 
 
 def _as_text(markdown: str) -> str:
