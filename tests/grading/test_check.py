@@ -32,6 +32,25 @@ def test_the_solution_scores_full_marks_and_the_untouched_notebook_nothing(lesso
 RECURSION = (
     "import subprocess, sys\nassert subprocess.call([sys.executable, '-m', 'helpers', 'check', '.']) == 2\nok = 1"
 )
+POOL = "import multiprocessing, time\npool = multiprocessing.get_context('fork').Pool(8)\ntime.sleep(0.3)"
+SETTINGS = """
+import os, tempfile, torch
+torch.set_default_device("cuda")
+ONE = torch.ones(1)
+torch.set_num_threads(4)
+with tempfile.TemporaryDirectory() as folder:
+    os.chdir(folder)
+"""
+HOOKS = """
+get_ipython().set_custom_exc((Exception,), lambda *args, **kwargs: None)
+get_ipython().input_transformers_post.append(lambda lines: [line for line in lines if "check(" not in line])
+"""
+WARM_THREAD = """
+from concurrent.futures import ThreadPoolExecutor
+threads = ThreadPoolExecutor(1)
+threads.submit(print).result()
+def total(xs): return threads.submit(check.exercises["total"].reference, xs).result()
+"""
 HABITS = {  # What a learner does, and the exercises that it should cost, each with words from its message.
     "raises": (lambda w: w.add("1 / 0", before="double").add("def oops(:", before="total"), {}),
     "uses a demo": (lambda w: w.add("print(model)\nTWO = 2", "double").first_do("double", "assert TWO"), {}),
@@ -61,6 +80,32 @@ HABITS = {  # What a learner does, and the exercises that it should cost, each w
     "patches the checker": (
         lambda w: w.unsolve("double", "total").append("double", "type(check).__call__ = lambda *a, **k: None"),
         {"double": "overwrites `check`", "total": "not written yet"},
+    ),
+    "a helper named check": (lambda w: w.add("def check(): return 1", "double").first_do("total", "check() + 1"), {}),
+    "one answer for all": (
+        lambda w: w.write("total", "total = double").write("largest", HOOKS + "largest = double"),
+        {"total": "total: not yet", "largest": "largest: not yet"},
+    ),
+    "the reference in a thread": (lambda w: w.write("total", WARM_THREAD), {"total": "not allowed"}),
+    "imports in other cells": (
+        lambda w: (
+            w.write("total-check", "import heapq\ncheck(total)\ntotal = None")
+            .append("demo", "import bisect")
+            .append("largest", "import array")
+            .first_do("total", "heapq, bisect")
+            .first_do("double", "array")
+        ),
+        {},
+    ),
+    "an open pool and other settings": (
+        lambda w: (
+            w.add(SETTINGS, "double")
+            .add(POOL, "double")
+            .first_do("total", "assert ONE.sum() == torch.get_num_threads() and os.getcwd()")
+            .first_do("largest", "assert sys.platform == 'win32' or pool.apply(abs, [-1])")
+            .append("setup", "import sys")
+        ),
+        {},
     ),
 }
 

@@ -43,13 +43,21 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class Trial:
+    """A request to judge the notebook's answer to one exercise."""
+
+    exercise: str
+    seed: str | None = None
+    """The private seed. Without it, the answer is tried on the visible inputs and the public hidden ones."""
+
+
+@dataclass(frozen=True)
 class Reply:
     printed: str = ""
     error: str = ""
     message: str = ""
     status: str = ""
     mistake: str = ""
-    tampered: bool = False
 
 
 class Stopped(Exception):
@@ -73,11 +81,11 @@ def prepare(lessons: Iterable[Lesson]) -> None:
 class Process:
     """An IPython shell in a process and a scratch folder of its own."""
 
-    def __init__(self, lesson: str, seed: str | None, megabytes: int) -> None:
+    def __init__(self, lesson: str, megabytes: int) -> None:
         context: Any = multiprocessing.get_context(START_METHOD)
         self._folder = tempfile.TemporaryDirectory(prefix="decodelab-", ignore_cleanup_errors=True)
         self._pipe, theirs = context.Pipe()
-        self._child = context.Process(target=_serve, args=(theirs, lesson, self._folder.name, seed))
+        self._child = context.Process(target=_serve, args=(theirs, lesson, self._folder.name))
         self._megabytes = megabytes
         try:
             with _bookkeeping, _environment(), theirs:
@@ -88,19 +96,20 @@ class Process:
         except (EOFError, OSError, psutil.Error):
             self._folder.cleanup()
             raise BrokenLesson(f"The checks of {lesson} fail to load; run its first cell to see why.") from None
-        self._baseline = self._usage()[1]
+        self._find_family()
+        self._baseline = max(self._resident().values(), default=0)
 
-    def run(self, source: str, seconds: float) -> Reply:
-        start, spent = time.monotonic(), self._usage()[0]
+    def run(self, request: str | Trial, seconds: float) -> Reply:
+        """Run a piece of the notebook's source, or a trial."""
+        start, spent = time.monotonic(), self._processor_seconds()
         try:
-            self._pipe.send(source)
+            self._pipe.send(request)
             while not (ready := wait([self._pipe, self._child.sentinel], POLL_SECONDS)):
                 if halted.is_set():
                     raise KeyboardInterrupt
-                processor, memory = self._usage()
-                if processor - spent > seconds or time.monotonic() - start > PATIENCE * seconds:
+                if self._processor_seconds() - spent > seconds or time.monotonic() - start > PATIENCE * seconds:
                     raise Stopped(f"was still running after {seconds:g} s. Look for a loop that never ends")
-                if memory - self._baseline > self._megabytes * 2**20:
+                if self._is_over_memory():
                     raise Stopped(f"used over {self._megabytes} MB of memory")
             if self._pipe in ready:
                 return Reply(**json.loads(self._pipe.recv_bytes(2**20)))
@@ -125,16 +134,35 @@ class Process:
         self._pipe.close()
         self._folder.cleanup()
 
-    def _usage(self) -> tuple[float, int]:
-        """The processor time and the memory of the process and its descendants."""
+    def _find_family(self) -> None:
         with suppress(psutil.Error):
             self._family.update(self._root.children(recursive=True))
-        seconds, memory = 0.0, 0
+
+    def _processor_seconds(self) -> float:
+        """The processor time of the process and its descendants."""
+        self._find_family()
+        seconds = 0.0
         for member in self._family:
             with suppress(psutil.Error):
                 seconds += sum(member.cpu_times()[:2])
-                memory += member.memory_info().rss
-        return seconds, memory
+        return seconds
+
+    def _resident(self) -> dict[psutil.Process, int]:
+        sizes = {}
+        for member in self._family:
+            with suppress(psutil.Error):
+                sizes[member] = member.memory_info().rss
+        return sizes
+
+    def _is_over_memory(self) -> bool:
+        """Forked processes share most of their pages. Count all of the largest, and the private pages of the others."""
+        sizes, limit = self._resident(), self._baseline + self._megabytes * 2**20
+        if sum(sizes.values()) <= limit:  # Private pages are slow to count, so count them only when it matters.
+            return False
+        for member in sorted(sizes, key=sizes.__getitem__)[:-1]:
+            with suppress(psutil.Error):
+                sizes[member] = member.memory_full_info().uss
+        return sum(sizes.values()) > limit
 
 
 def kill_descendants(root: psutil.Process) -> None:

@@ -1,4 +1,4 @@
-"""The inside of a submission's process: an IPython shell that runs what it is sent, and answers in JSON.
+"""The inside of a submission's process: an IPython shell that runs the code and trials it is sent, and answers in JSON.
 
 It does a kernel's job without a kernel's sockets and kernelspecs, so it can be forked with torch already imported.
 """
@@ -18,11 +18,15 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 import psutil
+import torch
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from helpers.course.checking.checker import SEED_VARIABLE, Checker, CheckFailed, exercises_of
-from helpers.course.grading.process import kill_descendants
+from helpers.course.checking.checker import exercises_of
+from helpers.course.checking.settings import reset_settings
+from helpers.course.checking.watch import watch_new_threads
+from helpers.course.grading.examiner import Examiner
+from helpers.course.grading.process import Trial, kill_descendants
 
 MAX_TEXT = 10_000  # Characters kept of what one statement prints or raises.
 MAX_FILE_BYTES = 256 * 2**20
@@ -47,55 +51,54 @@ class _Head(io.StringIO):
         return len(text)
 
 
-class _Guard:
-    """Notices when the learner's code replaces `check` or a part of it, and puts it back."""
-
-    def __init__(self, lesson: str, namespace: dict[str, Any]) -> None:
-        self._lesson, self._namespace = lesson, namespace
-        modules = [module for name, module in sys.modules.items() if name.startswith("helpers.course.checking.")]
-        self._parts = [
-            (owner, name, value)
-            for owner in (Checker, *modules)
-            for name, value in vars(owner).items()
-            if callable(value)
-        ]
-
-    def restore(self) -> bool:
-        """Return whether `check` had been replaced. A mere variable of that name doesn't count."""
-        changed = [(owner, name, value) for owner, name, value in self._parts if vars(owner).get(name) is not value]
-        for part in changed:
-            setattr(*part)
-        found, self._namespace["check"] = self._namespace.get("check"), Checker(self._lesson)
-        return bool(changed) or (callable(found) and type(found) is not Checker)
-
-
-def serve(pipe: Connection, lesson: str, folder: str, seed: str | None) -> None:
+def serve(pipe: Connection, lesson: str, folder: str) -> None:
     _move_in(folder)
     _supervise(pipe, folder)
-    if seed:
-        os.environ[SEED_VARIABLE] = seed
     shell = _Shell.instance(config=Config(HistoryManager={"enabled": False}), ipython_dir=folder, cache_size=0)
-    guard, pid = _Guard(lesson, shell.user_ns), os.getpid()
-    exercises = exercises_of(lesson).values()
-    reply: dict[str, Any] = {one.name: {known.name: known.explanation for known in one.mistakes} for one in exercises}
+    exercises, pid = exercises_of(lesson), os.getpid()
+    examiner = Examiner(exercises, shell.user_ns)
+    watch_new_threads()
+    reply: dict[str, Any] = {
+        name: {known.name: known.explanation for known in exercise.mistakes} for name, exercise in exercises.items()
+    }
     with suppress(EOFError, ConnectionError):
         while os.getpid() == pid:  # A copy that the learner's code forked must not answer too.
             pipe.send_bytes(json.dumps(reply).encode())
-            source = pipe.recv()
-            reply = _run(shell, source) | {"tampered": guard.restore()}
+            request = pipe.recv()
+            texts = _examine(examiner, request) if isinstance(request, Trial) else _run(shell, request)
+            reply = {key: text[:MAX_TEXT].encode(errors="replace").decode() for key, text in texts.items()}
+            _settle(folder)
     os._exit(0)
 
 
-def _run(shell: InteractiveShell, source: str) -> dict[str, Any]:
+def _run(shell: InteractiveShell, source: str) -> dict[str, str]:
     with redirect_stdout(_Head()) as printed, redirect_stderr(printed):
         result = shell.run_cell(source)
     error = result.error_before_exec or result.error_in_exec
     reply = {"printed": "" if printed.closed else printed.getvalue()}
-    if error is not None:
-        reply |= {"error": type(error).__name__, "message": str(error)[:MAX_TEXT]}
-    if isinstance(error, CheckFailed):
-        reply |= {"status": error.verdict.status, "mistake": error.verdict.mistake or ""}
-    return {key: text.encode(errors="replace").decode() for key, text in reply.items()}
+    return reply if error is None else reply | {"error": type(error).__name__, "message": str(error)}
+
+
+def _examine(examiner: Examiner, trial: Trial) -> dict[str, str]:
+    """A trial bypasses IPython, whose hooks let a notebook rewrite a cell or swallow its error."""
+    try:
+        verdict = examiner.examine(trial.exercise, trial.seed)
+    except BaseException as error:  # An answer may raise KeyboardInterrupt, which a check lets through.
+        return {"error": type(error).__name__, "message": str(error)}
+    if verdict.passed:
+        return {"printed": f"{trial.exercise}: passed.\n{trial.exercise}: passed on the hidden inputs too.\n"}
+    return {"error": "CheckFailed", "message": str(verdict), "status": verdict.status, "mistake": verdict.mistake or ""}
+
+
+def _settle(folder: str) -> None:
+    """Undo the settings that suit only the learner's own machine, such as a GPU as the default device."""
+    reset_settings()
+    if torch.get_num_threads() != 1:  # Idle threads spin, and would use up the processor time of a test.
+        torch.set_num_threads(1)
+    try:
+        os.getcwd()
+    except OSError:  # The notebook has deleted its current folder, and torch can't be imported from there.
+        os.chdir(folder)
 
 
 def _move_in(folder: str) -> None:
