@@ -143,8 +143,10 @@ def test_three_weeks_of_a_class(shell):
         return import_marks()
 
     assert (shell.home / "handout/notebooks" / THIRD).is_dir()
-    one, two, three = (points(lesson, 1) for lesson in (FIRST, SECOND, THIRD))
-    assert week({"evanseve_1005_1": work(FIRST, 1)}) == [[one, "", ""], ["", "", ""], ["", "", ""]]
+    one, two, three = points(FIRST, 2), points(SECOND, 1), points(THIRD, 1)
+    assert week({"evanseve_1005_1": work(FIRST, 2)}) == [[one, "", ""], ["", "", ""], ["", "", ""]]
+    copied = (out / "report.html").read_text().partition("match the published ones")[2].partition("</ul>")[0]
+    assert "Evans, Eve" in copied and re.findall("<code>(.*?)<", copied) == ["greedy_generate"]
     marks = week({"evanseve_1005_2": work(FIRST, 0), "wangwei_LATE_1006_3": work(SECOND, 1)})
     assert marks == [[one, "", ""], ["", two, ""], ["", "", ""]]
     assert week({"evanseve_1005_4": work(THIRD, 1)})[0] == [one, "", three]

@@ -1,7 +1,6 @@
 """`decodelab grade` on a class that holds every kind of submission, and then on later days."""
 
 import csv
-import random
 import shutil
 import sys
 import time
@@ -18,17 +17,12 @@ from nbgrader.api import Gradebook
 from helpers.course.lessons import CHECKOUT, lesson_names
 from tests.grading import cohort
 from tests.grading.submissions import Work, kinds
-from tests.grading.toy import LESSON, OTHER, POINTS, SEED, decodelab, start
+from tests.grading.toy import LESSON, OTHER, POINTS, SEED, decodelab, drawn, public_inputs, start
 
 pytestmark = pytest.mark.slow
 KINDS = [student for student, *_ in kinds(lesson_names()[0], CHECKOUT)]
 DIE_AT_ONCE = "else:\n    os._exit(1)"
 SKIPS_FIRST = "def total(xs):\n    return sum(xs[1:])"
-
-
-def numbers(seed, count):
-    rng = random.Random(f"total/{seed}")
-    return [rng.sample(range(10**6), 3) for _ in range(count)]
 
 
 def student(name, work, lesson=LESSON):
@@ -63,7 +57,7 @@ def wait_until(condition, seconds=120):
 @pytest.fixture(scope="module")
 def graded(checkout, tmp_path_factory):
     root = tmp_path_factory.mktemp("class")
-    known = [[9, 1, 5], *numbers(None, 4), *numbers("public", 16)]
+    known = public_inputs("total")
     memorised = f"def total(xs):\n    return sum(xs) if xs in {known} else sum(xs[1:])"
     spy = "import os; print(os.environ.get('DECODELAB_SEED'), os.environ.get('HF_TOKEN'), os.listdir())"
     telling = (
@@ -139,7 +133,7 @@ def test_nothing_private_can_be_printed(graded):
     )
     written = b"".join(data for data, _ in snapshot(graded.out).values())
     assert graded.rows["spy"]["score"] == "5"
-    for secret in (SEED, "a-made-up-token", str(numbers(SEED, 1)[0])):
+    for secret in (SEED, "a-made-up-token", str(drawn("total", SEED)[0])):
         assert secret.encode() not in written
 
 

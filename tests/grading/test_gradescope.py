@@ -21,7 +21,7 @@ from helpers.course.grading.lesson import Lesson
 from helpers.course.lessons import START_PAGE
 from helpers.errors import UsageError
 from tests.grading.submissions import Work
-from tests.grading.toy import LESSON, OTHER, SEED, decodelab
+from tests.grading.toy import LESSON, OTHER, SEED, decodelab, drawn, public_inputs
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="Gradescope runs Linux")]
 
@@ -119,9 +119,10 @@ def test_the_zips_never_land_in_a_handout(tmp_path, monkeypatch):
 
 def test_the_marks_equal_those_of_grade(checkout, container, tmp_path):
     """`double` is right only if this very seed reaches it, and `largest` only on the public inputs."""
-    seed = "__import__('os').environ.get('DECODELAB_SEED')"
-    work = Work(LESSON, checkout).first_do("double", f"assert {seed} in (None, {SEED!r})")
-    work.first_do("total", "while True: pass").first_do("largest", f"assert {seed} is None, {seed}")
+    work = Work(LESSON, checkout).first_do(
+        "double", f"assert args[0] in {public_inputs('double') + drawn('double', SEED)}"
+    )
+    work.first_do("total", "while True: pass").first_do("largest", f"assert args[0] in {public_inputs('largest')}")
     files = {"my-course/week 1/homework (1).ipynb": work, f"my-course/{OTHER}.ipynb": Work(OTHER, checkout)}
 
     report = container.grade(files)

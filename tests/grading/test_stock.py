@@ -24,21 +24,17 @@ def test_generate_assignment_makes_the_committed_notebook(lesson, course):
     assert made.strip() == notebook_path(lesson).read_text(encoding="utf-8").strip()
 
 
-@pytest.fixture(scope="module")
-def scores(course):
-    for lesson in LESSONS:
-        cohort.stock_submit(course, "solved", lesson, bytes(Work(lesson, CHECKOUT)))
-    for lesson in LESSONS[:3]:
-        cohort.stock_submit(course, "untouched", lesson, notebook_path(lesson).read_bytes())
-    cohort.nbgrader(course, "autograde", "*", "--Execute.timeout=300")  # The default is 30 s by the clock, imports too.
-    return cohort.stock_scores(course)
+def test_autograde_gives_each_exercise_the_points_that_it_earns(course):
+    """One lesson shows this for all, since every test cell has one form, which test_notebooks.py holds.
 
-
-@pytest.mark.parametrize("lesson", LESSONS)
-def test_autograde_gives_the_solution_full_marks(lesson, scores):
-    assert scores["solved", lesson] == sum(Lesson.read(lesson).points.values())
-
-
-@pytest.mark.parametrize("lesson", LESSONS[:3])
-def test_autograde_gives_the_untouched_notebook_nothing(lesson, scores):
-    assert scores["untouched", lesson] == 0
+    That each solution passes is shown in a real kernel by nbval, and without its demos by test_check.py. The root
+    conftest.py holds nbgrader's one other rule, that a test cell writes nothing to stderr.
+    """
+    lesson, points = LESSONS[0], Lesson.read(LESSONS[0]).points
+    first, second, *_ = points
+    aliased = Work(lesson, CHECKOUT)
+    aliased.unsolve(*aliased.names[1:]).write(second, f"{second} = {first}")
+    cohort.stock_submit(course, "solved", lesson, bytes(Work(lesson, CHECKOUT)))
+    cohort.stock_submit(course, "aliased", lesson, bytes(aliased))
+    cohort.nbgrader(course, "autograde", lesson, "--Execute.timeout=300")  # The default is 30 s, imports included.
+    assert cohort.stock_scores(course) == {("solved", lesson): sum(points.values()), ("aliased", lesson): points[first]}

@@ -1,6 +1,7 @@
 """A checkout whose only lessons are two tiny ones, for tests of the grader in which the real checks don't matter."""
 
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -30,6 +31,16 @@ def _skipped(xs):
 draw = lambda rng: (rng.sample(range(10**6), 3),)
 EXERCISES.append(Exercise(reference={name}, examples=[([9, 1, 5],)], draw=draw, mistakes=[_skipped]))
 """
+
+
+def drawn(exercise, seed):
+    """The hidden inputs that a seed gives."""
+    rng = random.Random(f"{exercise}/{seed}")
+    return [rng.sample(range(10**6), 3) for _ in range(16)]
+
+
+def public_inputs(exercise):
+    return [[9, 1, 5], *drawn(exercise, None), *drawn(exercise, "public")]
 
 
 def _cells(lesson, answers):

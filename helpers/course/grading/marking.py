@@ -181,7 +181,7 @@ class _Run:
         lines.append(f"See grades.csv, report.html, feedback/ and {feedback.ZIP} in {course.root}.")
         lines += self._hand_back(rows, export, marks_changed=bool(every_change))
         reports.write_grades(course.root, rows)
-        reports.write_report(course.root, rows, self.every, self.notices, listed)
+        reports.write_report(course.root, rows, self.notices, listed)
         changes.log(records, every_change)
 
         if self.notices:

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,13 +40,12 @@ def _cells(row: Row) -> list[str]:
     ]
 
 
-def write_report(
-    root: Path, rows: Sequence[Row], lessons: Mapping[str, Lesson], notices: Sequence[Notice], changes: Sequence[Change]
-) -> None:
+def write_report(root: Path, rows: Sequence[Row], notices: Sequence[Notice], changes: Sequence[Change]) -> None:
     by_lesson = defaultdict(list)
     for row in rows:
         by_lesson[row.lesson].append(row)
-    summaries = [_summary(own) | {"copies": _copies(lessons[name], own)} for name, own in by_lesson.items()]
+    released = {name: Lesson.read(name, root / "release") for name in by_lesson}
+    summaries = [_summary(own) | {"copies": _copies(released[name], own)} for name, own in by_lesson.items()]
     page = render("report.html", lessons=summaries, notices=notices, changes=changes, has_page=has_page)
     write(root / "report.html", page)
 
