@@ -167,6 +167,25 @@ def test_a_file_replaced_in_its_folder_counts_even_with_an_older_time(term):
     assert term.scores() == {"ann": 2}
 
 
+def test_of_two_files_in_one_upload_the_same_one_counts_in_every_download(term):
+    files = {moodle("Ann Ash", 1, "a.ipynb"): term.work(ONE, 1), moodle("Ann Ash", 1, "b.ipynb"): term.work(ONE, 2)}
+    term.grade(term.zip(files))
+    assert term.grade(term.zip(files)).endswith("No mark changed.")
+    term.grade(term.folder({"bob/new.ipynb": term.work(ONE, 4)}, "class"))
+    folder = term.folder({"bob/draft.ipynb": term.work(ONE, 1)}, "class")
+    os.utime(folder / "bob/draft.ipynb", (1e9, 1e9))
+    assert term.grade(folder).endswith("No mark changed.")
+
+
+@pytest.mark.parametrize("lost", ["gradebook.db", f"autograded/ann_1/{ONE}/{ONE}.ipynb"])
+def test_what_was_deleted_is_made_again_from_the_kept_uploads(lost, term):
+    term.grade(canvas_week(term, ONE, 100))
+    week_2 = canvas_week(term, TWO, 200)
+    term.grade(week_2)
+    (term.out / lost).unlink()
+    assert term.grade(week_2, wanted=[TWO]).endswith("No mark changed.") and (term.out / lost).exists()
+
+
 def test_a_file_edited_in_submitted_is_not_lost(term):
     week = term.zip({"ann_1_1_x.ipynb": term.work(ONE, 1), "bob_2_2_x.ipynb": term.work()})
     term.grade(week)

@@ -89,8 +89,12 @@ def _translated_columns(known: dict[str, int], rows: list[Row], layout: Layout) 
         return {}
     for column in range(len(rows[0].raw_cells)):
         if all(re.fullmatch(r"\S+@\S+", row.value(column)) for row in rows):
-            names = {"name": 1} if layout == "worksheet" else {} if known else {"first": 0, "last": 1}
-            return {"email": column} | (names if column >= 2 else {})
+            ends_in_export_time = re.fullmatch(r"\d{10}", rows[0].values[-1])
+            if column >= 2 and layout == "worksheet":
+                return {"email": column, "name": 1}
+            if column >= 2 and (ends_in_export_time or not known):
+                return {"email": column, "first": 0, "last": 1}
+            return {"email": column}
     return {}
 
 

@@ -120,6 +120,10 @@ class CourseFolder:
         write(notebook_path(lesson.name, self.root / "release"), lesson.text.encode())
         write(copy, source.read_bytes())
 
+    def lessons(self) -> set[str]:
+        with self.gradebook() as book:
+            return {assignment.name for assignment in book.assignments}
+
     def due_date(self, lesson: str) -> datetime | None:
         with self.gradebook() as book:
             due = book.find_assignment(lesson).duedate
@@ -174,11 +178,12 @@ class CourseFolder:
             for grade in confirmed:
                 grade.needs_manual_grade = grade.name not in unchanged
             book.db.commit()
-        write(self._autograded(student, lesson), nbformat.writes(notebook).encode())
+        write(self.autograded(student, lesson), nbformat.writes(notebook).encode())
 
     def enter_stand_ins(self, lesson: str, students: Iterable[str]) -> None:
         """Formgrader can mark only a submission, so give a blank one, worth 0, to each student who lacks one."""
-        lacking = [student for student in students if not self._autograded(student, lesson).exists()]
+        entered = self.entries(lesson)
+        lacking = [one for one in students if one not in entered or not self.autograded(one, lesson).exists()]
         if not lacking:
             return
         blank = nbformat.read(notebook_path(lesson, self.root / "release"), as_version=4)
@@ -189,7 +194,7 @@ class CourseFolder:
                 for grade in _grades(book.update_or_create_submission(lesson, student)):
                     grade.auto_score, grade.needs_manual_grade = 0, False
                 book.db.commit()
-                write(self._autograded(student, lesson), data)
+                write(self.autograded(student, lesson), data)
 
     def move_manual_marks(self, lesson: str, student: str, target: str) -> list[str]:
         """Give one student's manual marks and comments to another. Describe those that the other's own displace."""
@@ -252,7 +257,7 @@ class CourseFolder:
     def entries(self, lesson: str) -> dict[str, Entry]:
         """By student's id. These ask for columns, since loading nbgrader's objects costs a query for each mark."""
         entries: dict[str, Entry] = defaultdict(Entry)
-        with self.gradebook() as book:
+        with self.gradebook() as book, suppress(api.MissingEntry):
             assignment = book.find_assignment(lesson)
 
             def rows(*columns: object, of: Any = None) -> list[tuple]:
@@ -282,7 +287,7 @@ class CourseFolder:
                     entries[student].comments[cell] = comment
         return dict(entries)
 
-    def _autograded(self, student: str, lesson: str) -> Path:
+    def autograded(self, student: str, lesson: str) -> Path:
         return self.folder("autograded", student, lesson) / f"{lesson}.ipynb"
 
     def _keep_unknown(self, student: str, lesson: str, notebook: Path) -> None:

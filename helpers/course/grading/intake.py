@@ -37,16 +37,16 @@ class Intake:
         for file in sorted(files, key=lambda file: file.upload.order):
             by_account[file.upload.sender.handle].append(file)
         for handle, own in by_account.items():
-            handed_in = {str(file.lesson) for file in own if not file.problem}
             for file in own:
-                if file.is_notebook or not handed_in:  # A stray PDF beside a notebook is of no interest.
-                    self._take(self.records.register.accounts[handle], file, handed_in)
+                if file.is_notebook or not _lessons_among(own):  # A stray PDF beside a notebook is of no interest.
+                    self._take(self.records.register.accounts[handle], file, own)
         self._unmask()
 
-    def _take(self, account: Account, file: Sorted, handed_in: set[str]) -> None:
+    def _take(self, account: Account, file: Sorted, own: list[Sorted]) -> None:
+        """`own` are all of the account's files in this download."""
         upload = file.upload
         earlier = self.records.receipts_of(account.student)
-        known = self._seen_before(account, file, earlier)
+        known = self._seen_before(account, file, own, earlier)
         receipt = known or self._new_receipt(account, file, earlier)
         receipt.marked_late, receipt.feedback_prefix = upload.marked_late, upload.feedback_prefix
         if self.file_times is not None or upload.stamped:
@@ -54,7 +54,7 @@ class Intake:
         if file.digest:
             receipt.path = receipt.path or keep(self.records.root, account.handle, receipt.lesson, upload.read())
 
-        meant_for = self._meant_for(file, handed_in)
+        meant_for = self._meant_for(file, _lessons_among(own))
         left_from_last_week = known and known.source == str(self.source) and not file.problem
         if file.lesson in meant_for or not left_from_last_week:
             receipt.meant_for = sorted({*receipt.meant_for, *meant_for})
@@ -63,7 +63,7 @@ class Intake:
             self.records.receipts.append(receipt)
         # A file for another lesson is judged on each run, since this run may be the one that asks for its lesson.
         if not file.problem and (known is None or known.held == "other lesson"):
-            receipt.held = self._hold(account, receipt, file, handed_in, earlier)
+            receipt.held = self._hold(account, receipt, file, own, earlier)
             if not receipt.held:
                 self.records.accept(receipt)
         self.taken.append(receipt)
@@ -77,21 +77,21 @@ class Intake:
             return [lesson for lesson in expected if lesson not in handed_in] or expected
         return [] if handed_in & set(expected) else expected
 
-    def _seen_before(self, account: Account, file: Sorted, earlier: Sequence[Receipt]) -> Receipt | None:
+    def _seen_before(self, account: Account, file: Sorted, own: list[Sorted], earlier: list[Receipt]) -> Receipt | None:
         upload = file.upload
-        own = [one for one in earlier if one.account == account.handle and one.lesson == (file.lesson or "")]
-        for receipt in reversed(own):
+        versions = [one for one in earlier if one.account == account.handle and one.lesson == (file.lesson or "")]
+        for receipt in reversed(versions):
             same_file = (receipt.digest, receipt.problem) == (file.digest, file.problem)
             same_attempt = receipt.serial == upload.serial and (not upload.stamped or receipt.order == upload.order)
             if same_file and same_attempt:
-                return None if self._went_back(upload, receipt, own) else receipt
+                newest = max(versions, key=lambda version: version.order)
+                return None if self._went_back(upload, newest, own) else receipt
         return None
 
-    def _went_back(self, upload: Upload, known: Receipt, own: Sequence[Receipt]) -> bool:
-        """Whether a student has handed an earlier version in again. A copy of an old folder only looks newer."""
-        newest = max(own, key=lambda receipt: receipt.order)
+    def _went_back(self, upload: Upload, newest: Receipt, own: list[Sorted]) -> bool:
+        """Whether a student has put an earlier version in place of their newest. A copied folder only looks newer."""
         trusted_time = upload.sender.platform == "moodle" or newest.source == str(self.source)
-        return trusted_time and not upload.serial and known.digest != newest.digest and upload.order > newest.order
+        return trusted_time and not upload.serial and upload.order > newest.order and not _is_among(newest, own)
 
     def _new_receipt(self, account: Account, file: Sorted, earlier: Sequence[Receipt]) -> Receipt:
         upload = file.upload
@@ -111,18 +111,18 @@ class Intake:
         )
 
     def _hold(
-        self, account: Account, receipt: Receipt, file: Sorted, handed_in: set[str], earlier: list[Receipt]
+        self, account: Account, receipt: Receipt, file: Sorted, own: list[Sorted], earlier: list[Receipt]
     ) -> Hold:
-        upload = file.upload
+        upload, current = file.upload, counting(earlier, receipt.lesson)
         if upload.assignment:
             wanted = receipt.lesson == upload.assignment and (self.others_too or receipt.lesson in self.lessons)
         else:
-            current = counting(earlier, receipt.lesson)
-            wanted = receipt.lesson in self.lessons or self._is_extra_work(account, file, handed_in, current)
+            wanted = receipt.lesson in self.lessons or self._is_extra_work(account, file, _lessons_among(own), current)
         if not wanted:
             return "other lesson"
         by_hand = upload.sender.platform == "folder" and not upload.stamped
-        if is_outdated(receipt, by_hand, earlier):
+        replacement = by_hand and not (current and _is_among(current, own))
+        if is_outdated(receipt, replacement, earlier):
             return "older"
         return "namesake" if by_hand and account.handle in self.doubted else ""
 
@@ -153,6 +153,14 @@ class Intake:
                 (anonymous if account.sender.anonymous else named)[key] = account
         for key in anonymous.keys() & named.keys():
             linking.unmask(self.records.register, anonymous[key], named[key])
+
+
+def _lessons_among(files: list[Sorted]) -> set[str]:
+    return {str(file.lesson) for file in files if not file.problem}
+
+
+def _is_among(receipt: Receipt, files: list[Sorted]) -> bool:
+    return any(file.digest == receipt.digest for file in files)
 
 
 def _assignment_keys(account: Account, receipt: Receipt) -> Iterator[tuple[object, ...]]:

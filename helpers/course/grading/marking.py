@@ -215,9 +215,12 @@ class _Run:
         ]
 
     def _pending(self, lesson: str) -> bool:
-        receipts = self.records.receipts_by_student()
-        uploads_now = {student: counting(own, lesson) for student, own in receipts.items()}
-        return any(one and one.path != self.records.get(student, lesson).upload for student, one in uploads_now.items())
+        for student, receipts in self.records.receipts_by_student().items():
+            receipt = counting(receipts, lesson)
+            graded = self.course.autograded(student, lesson).exists() and self.records.get(student, lesson).upload
+            if receipt and receipt.path != graded:
+                return True
+        return lesson not in self.course.lessons()
 
     def _hand_marked(self) -> set[tuple[str, str]]:
         entries = {lesson: self.course.entries(lesson) for lesson in self.records.lessons}

@@ -51,10 +51,11 @@ def counting(receipts: Iterable[Receipt], lesson: str) -> Receipt | None:
     return accepted[-1] if accepted else None
 
 
-def is_outdated(receipt: Receipt, by_hand: bool, earlier: list[Receipt]) -> bool:
+def is_outdated(receipt: Receipt, replacement: bool, earlier: list[Receipt]) -> bool:
     """Whether a student's `earlier` receipts hold a newer upload, as when the first zip is graded after a late one.
 
-    `by_hand` says that the instructor put the file in a folder, where it has no time but the file's own.
+    `replacement` says that the instructor put the file in a folder, without the one that counts so far. Its time is
+    then only that of an email's attachment or of a copy.
     """
     current = counting(earlier, receipt.lesson)
     if current is None or current.is_extra:
@@ -69,6 +70,6 @@ def is_outdated(receipt: Receipt, by_hand: bool, earlier: list[Receipt]) -> bool
         handed_in_again = receipt.account == current.account and receipt.order > current.order
         return not handed_in_again
     replaces_a_download = current.feedback_prefix or current.serial
-    if by_hand and (replaces_a_download or current.source == receipt.source):
+    if replacement and (replaces_a_download or current.source == receipt.source):
         return False
     return not receipt.serial and not current.serial and current.order > receipt.order

@@ -63,7 +63,7 @@ class Row:
     @property
     def passed_over(self) -> list[Receipt]:
         """The notebooks handed in for this lesson that can't be read, when another one was graded."""
-        return [one for one in self._unreadable if one.digest] if self.upload else []
+        return [one for one in self._unreadable if ".ipynb" in one.filename.lower()] if self.upload else []
 
     @property
     def remarks(self) -> list[str]:

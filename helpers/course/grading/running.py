@@ -70,7 +70,8 @@ def _stale(
             wanted = replace(record, upload=receipt.path, tests=tests[lesson], limits=[*astuple(limits)])
             changed = (record.upload, record.tests) != (wanted.upload, wanted.tests)
             new_limits = record.limits != wanted.limits and any(mark.status == "stopped" for mark in record.marks)
-            if changed or new_limits or student not in entered[lesson]:
+            in_nbgrader = student in entered[lesson] and course.autograded(student, lesson).exists()
+            if changed or new_limits or not in_nbgrader:
                 stale.append(wanted)
     return stale
 

@@ -16,7 +16,7 @@ from typing import IO
 
 from nbgrader.utils import parse_utc
 
-from helpers.course.grading.lms.names import BLACKBOARD, Sender, platform_match, tidy
+from helpers.course.grading.lms.names import BLACKBOARD, MOODLE, Sender, platform_match, tidy
 from helpers.course.grading.reading import MAX_NOTEBOOK_BYTES
 from helpers.course.lessons import START_PAGE
 from helpers.course.workspace import DEFAULT_FOLDER
@@ -160,7 +160,7 @@ def _attributed(
     uploads = [replace(upload, student=_short_name(upload.sender, name_counts)) for upload in uploads]
     used = {upload.path.parts[0] for upload in uploads}
     empty = {path.parts[0] for path in folders if not _is_junk(path)} - used
-    absent = {tidy(name) for name in empty if not platform_match(name)}
+    absent = {tidy(match["name"] if (match := MOODLE.fullmatch(name)) else name) for name in empty}
     return absent | {upload.student for upload in uploads}, uploads
 
 

@@ -89,7 +89,10 @@ class Filling:
             yield Notice(f"{where}, and {FILE} leaves that as it is. Our mark is {ours:g}.")
             return
         if theirs is not None and theirs not in sent and sent[-1:] == [ours]:
-            yield Notice(f"{where}, changed on the platform since it was sent {ours:g}. {FILE} leaves that as it is.")
+            yield Notice(
+                f"{where}, which was changed on the platform after we gave {ours:g}. {FILE} leaves that as it is. "
+                "To send our mark, empty that cell in your export."
+            )
             return
         if theirs is not None and theirs != ours:
             yield Notice(f"{where}, and {FILE} replaces that with {ours:g}.")
