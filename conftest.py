@@ -1,5 +1,7 @@
 """What pytest does for both tests/ and the notebooks in solutions/."""
 
+import gc
+
 import pytest
 
 
@@ -7,6 +9,10 @@ def pytest_collection_modifyitems(items):
     """Slow files go first, so that the workers end on quick ones, and at about the same time."""
     slow = {item.path for item in items if item.get_closest_marker("slow") or item.path.suffix == ".ipynb"}
     items.sort(key=lambda item: item.path not in slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would look through all that torch and transformers have imported.
 
 
 @pytest.hookimpl(wrapper=True)

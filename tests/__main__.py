@@ -16,10 +16,18 @@ if quick:
     pytest += ["-m", "not slow", "tests"]
 else:
     pytest += ["--nbval-lax", "--nbval-current-env", "--durations=15", "tests", "solutions"]
-steps = [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"], pytest]
 
 # Each worker has one core, and torch's threads are far slower than one thread when they have to share it.
 # The PATH is left as it is, so that the tests fail wherever the product needs an activated venv.
 environment = os.environ | {"DECODELAB_QUICK": "1", "OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
-failed = [step[0] for step in steps if subprocess.call([sys.executable, "-m", *step], env=environment)]
+environment.pop("PYTHONDONTWRITEBYTECODE", None)  # The tests start Python hundreds of times.
+
+
+def start(step):
+    return subprocess.Popen([sys.executable, "-m", *step], env=environment)
+
+
+steps = [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"], pytest]
+processes = [start(step) for step in steps]
+failed = [step[0] for step, process in zip(steps, processes, strict=True) if process.wait()]
 sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)

@@ -143,10 +143,10 @@ def test_three_weeks_of_a_class(shell):
         return import_marks()
 
     assert (shell.home / "handout/notebooks" / THIRD).is_dir()
-    one, two, three = points(FIRST, 2), points(SECOND, 1), points(THIRD, 1)
-    assert week({"evanseve_1005_1": work(FIRST, 2)}) == [[one, "", ""], ["", "", ""], ["", "", ""]]
+    one, two, three = points(FIRST, 5), points(SECOND, 1), points(THIRD, 1)
+    assert week({"evanseve_1005_1": work(FIRST, 5)}) == [[one, "", ""], ["", "", ""], ["", "", ""]]
     copied = (out / "report.html").read_text().partition("match the published ones")[2].partition("</ul>")[0]
-    assert "Evans, Eve" in copied and re.findall("<code>(.*?)<", copied) == ["greedy_generate"]
+    assert "Evans, Eve" in copied and re.findall("<code>(.*?)<", copied) == ["keep_top_p"]
     marks = week({"evanseve_1005_2": work(FIRST, 0), "wangwei_LATE_1006_3": work(SECOND, 1)})
     assert marks == [[one, "", ""], ["", two, ""], ["", "", ""]]
     assert week({"evanseve_1005_4": work(THIRD, 1)})[0] == [one, "", three]
@@ -164,13 +164,14 @@ def test_three_weeks_of_a_class(shell):
 
 
 def test_a_round_trip_through_nbgraders_exchange(shell):
-    """On a hub, nbgrader is installed for everyone. `python course.py` still gets the plain PATH."""
+    """On a hub, nbgrader's commands are installed for everyone."""
     exchange, desk, course = (shell.home / name for name in ("exchange", "desk", "course"))
     for folder in (exchange, desk, shell.home / ".jupyter"):
         folder.mkdir(exist_ok=True)
     exchange.chmod(0o777)
     (shell.home / ".jupyter/nbgrader_config.py").write_text(f"c.Exchange.root = {str(exchange)!r}")
-    (shell.home / "bin/nbgrader").symlink_to(Path(cohort.SCRIPTS, "nbgrader"))
+    for command in ("nbgrader", "alembic"):
+        (shell.home / "bin" / command).symlink_to(Path(cohort.SCRIPTS, command))
     handing_out, grading = re.split(r"# Students fetch.*", GUIDE[EXCHANGE])
 
     shell.run(handing_out)

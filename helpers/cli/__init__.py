@@ -1,5 +1,7 @@
 """The `decodelab` command: arguments in, one call out. Commands import what they need when they run."""
 
+import gc
+
 import typer
 
 from helpers.cli import doctor, grading, jobs, learning, packages, releasing, running
@@ -16,6 +18,7 @@ for commands in (learning, grading, releasing, running, jobs, packages, doctor):
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # At the default of 700, the collector slows the import of torch noticeably.
     try:
         app(prog_name="decodelab")
     except UsageError as error:

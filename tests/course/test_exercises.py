@@ -6,6 +6,8 @@ from importlib import import_module
 
 import pytest
 
+from helpers.course.checking import Exercise
+from helpers.course.checking import judge as judging
 from helpers.course.checking.checker import PUBLIC_SEED, exercises_of
 from helpers.course.checking.judge import judge
 from helpers.course.lessons import lesson_names
@@ -19,14 +21,42 @@ def right_answers(lesson, name):
     return module.RIGHT[name], vars(module)
 
 
+@pytest.fixture
+def remembered(monkeypatch):
+    """Each verdict runs the reference and every known mistake on the same cases, so run those once.
+
+    The answer being judged is always run: a mistake that plays the answer is wrapped first.
+    """
+    cases, attempt, drawn, outcomes = Exercise.cases, judging.attempt, {}, {}
+
+    def same_cases(exercise, seed=None):
+        if (exercise.name, seed) not in drawn:
+            drawn[exercise.name, seed] = cases(exercise, seed)
+        return drawn[exercise.name, seed]
+
+    def attempt_once(exercise, function, case):
+        if function is not exercise.reference and all(function is not known.function for known in exercise.mistakes):
+            return attempt(exercise, function, case)
+        if (function, id(case)) not in outcomes:
+            outcomes[function, id(case)] = attempt(exercise, function, case)
+        return outcomes[function, id(case)]
+
+    monkeypatch.setattr(Exercise, "cases", same_cases)
+    monkeypatch.setattr(judging, "attempt", attempt_once)
+
+
 @every_exercise
 @pytest.mark.slow
-def test_each_mistake_is_caught_and_named(lesson, name):
+def test_each_mistake_is_caught_and_named(lesson, name, remembered):
     exercises = exercises_of(lesson)
     mistakes = exercises[name].mistakes
     assert len({mistake.name for mistake in mistakes}) == len(mistakes) >= 3
     for mistake in mistakes:
-        verdict = judge(exercises[name], mistake.function, exercises)
+        answer = mistake.function
+        answer = (
+            type(name, (answer,), {}) if inspect.isclass(answer) else functools.wraps(answer)(functools.partial(answer))
+        )
+        verdict = judge(exercises[name], answer, exercises)
         assert (verdict.status, verdict.mistake) == ("not yet", mistake.name), str(verdict)
         assert " at 0x" not in verdict.detail, "an input is shown by its address"
 
@@ -37,7 +67,7 @@ def test_each_mistake_is_caught_and_named(lesson, name):
     [[None], pytest.param([PUBLIC_SEED, "one class", "another"], marks=pytest.mark.slow)],
     ids=["visible", "hidden"],
 )
-def test_right_answers_are_accepted(lesson, name, seeds):
+def test_right_answers_are_accepted(lesson, name, seeds, remembered):
     exercises = exercises_of(lesson)
     answers, namespace = right_answers(lesson, name)
     assert len(answers) >= 2

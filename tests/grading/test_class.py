@@ -140,7 +140,7 @@ def test_nothing_private_can_be_printed(graded):
 def test_the_report_counts_each_named_mistake(graded):
     mistakes, exercises, _ = page(graded.out / "report.html").find_all("table")
     (row,) = mistakes.find_all("tr")[1:]
-    assert row.td.text == "3" and "first one skipped. You left out the first number." in row.text
+    assert row.td.text == "Students: 3" and "first one skipped. You left out the first number." in row.text
     assert exercises.code.text == "total", "the hardest comes first"
 
 

@@ -145,8 +145,8 @@ class Intake:
     def _unmask(self) -> None:
         """Once names are revealed, a download repeats Canvas's attachment numbers, or Moodle's participant numbers."""
         accounts = self.records.register.accounts
-        named: dict[object, Account] = {}
-        anonymous: dict[object, Account] = {}
+        named: dict[tuple[object, ...], Account] = {}
+        anonymous: dict[tuple[object, ...], Account] = {}
         for receipt in self.records.receipts:
             account = accounts[receipt.account]
             for key in _assignment_keys(account, receipt):

@@ -4,6 +4,7 @@ On Linux, one server imports torch, transformers and the checks, and each submis
 forking after those imports is unsafe or impossible, so each process imports them for itself.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -17,12 +18,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import wait
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from helpers.course.grading.lesson import Lesson
 from helpers.errors import UsageError
+
+if TYPE_CHECKING:  # The fork server imports this module, and has no use for nbgrader's slow imports.
+    from helpers.course.grading.lesson import Lesson
 
 START_METHOD = "forkserver" if sys.platform == "linux" else "spawn"
 INSIDE_VARIABLE = "DECODELAB_GRADING"
@@ -68,14 +71,15 @@ class BrokenLesson(UsageError):
     """No learner's fault, so nobody may be given 0 for it."""
 
 
-def prepare(lessons: Iterable[Lesson]) -> None:
+def prepare(lessons: Iterable["Lesson"]) -> None:
     """Say which lessons are coming, so that their imports are paid for once."""
     if INSIDE_VARIABLE in os.environ:
         raise UsageError("This notebook is being graded already; run the command from a terminal.")
     halted.clear()
     modules = [module for lesson in lessons for module in lesson.imports]
     if START_METHOD == "forkserver":
-        multiprocessing.set_forkserver_preload([__name__, "helpers.course.grading.shell", *dict.fromkeys(modules)])
+        own = [f"{__package__}.preload", __name__, f"{__package__}.shell"]
+        multiprocessing.set_forkserver_preload([*own, *dict.fromkeys(modules)])
 
 
 class Process:
@@ -180,6 +184,8 @@ def kill_descendants(root: psutil.Process) -> None:
 def _serve(*arguments: Any) -> None:
     from helpers.course.grading.shell import serve  # Here, so that the grader itself never imports torch.
 
+    gc.freeze()  # A collection that visited the imported objects would copy every page that the fork shares.
+    gc.enable()
     serve(*arguments)
 
 
