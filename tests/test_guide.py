@@ -159,7 +159,7 @@ def test_three_weeks_of_a_class(shell):
     shell.run(GUIDE["When the run asks who someone is"])
     assert [row[2] for row in import_marks()] == [points(THIRD, 2), "", three]
 
-    listed = shell.serve(GUIDE["Manual marks"], f"/formgrader/api/submissions/{FIRST}/{FIRST}")
+    listed = shell.serve(GUIDE["Manual marks"], f"/formgrader/api/submitted_notebooks/{FIRST}/{FIRST}")
     assert listed.count('"last_name": "Wang"') == 2 and '"first_name": "Eve"' in listed
 
 

@@ -3,6 +3,7 @@
     python -m tests.grading.cohort make DIR --students 200    every kind of submission, with a roster
     python -m tests.grading.cohort grade DIR --students 200   the same, then graded, timed and verified
     python -m tests.grading.cohort race DIR --students 20     ordinary submissions, under both graders
+    python -m tests.grading.cohort versus DIR --students 200 --checkout OLD   the same, here and in another checkout
 
 The race leaves out the odd submissions, since one duplicated cell stops stock nbgrader.
 """
@@ -17,6 +18,7 @@ import subprocess
 import sys
 import sysconfig
 import time
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -97,9 +99,12 @@ def nbgrader(root, *arguments):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
-def timed_grade(folder, out, *options):
+def timed_grade(folder, out, *options, checkout=CHECKOUT):
+    path = os.pathsep.join([SCRIPTS, os.environ["PATH"]])  # The first release needs alembic there.
+    environment = os.environ | {"PATH": path, "PYTHONPATH": str(checkout), "DECODELAB_SEED": "cohort"}
+    command = [sys.executable, "-P", "-m", "helpers", "grade", folder, "--out", out, *options]
     start = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "helpers", "grade", folder, "--out", out, *options], check=True)
+    subprocess.run(command, env=environment, check=True)
     return time.perf_counter() - start
 
 
@@ -139,12 +144,30 @@ def race(root, lesson, count):
         print(f"decodelab grade, {label:10} {seconds:6.1f} s   {stock / seconds:.1f} times as fast, same marks")
 
 
+def versus(root, lesson, count, other):
+    """The other checkout goes first and last, so that a machine whose speed drifts favours neither."""
+    write_class(root / "class", ordinary(lesson, count))
+    seconds, marks = {other: [], CHECKOUT: []}, []
+    for number, checkout in enumerate([other, CHECKOUT, CHECKOUT, other]):
+        seconds[checkout].append(timed_grade(root / "class", root / f"run {number}", checkout=checkout))
+        marks.append({row["student"]: row["score"] for row in read_grades(root / f"run {number}")})
+    assert all(one == marks[0] for one in marks), "the two checkouts disagree"
+    for checkout, times in seconds.items():
+        print(f"{checkout}: {' and '.join(f'{one:.0f} s' for one in times)}")
+    print(f"This checkout takes {sum(seconds[CHECKOUT]) / sum(seconds[other]):.2f} times as long, for the same marks.")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     actions = {"make": make, "grade": grade, "race": race}
-    parser.add_argument("action", choices=actions)
+    parser.add_argument("action", choices=[*actions, "versus"])
     parser.add_argument("folder", type=Path, help="a new folder")
     parser.add_argument("--students", type=int, default=20)
     parser.add_argument("--lesson", default="01_generation_loop")
+    parser.add_argument("--checkout", type=Path, help="for versus: the other checkout")
     options = parser.parse_args()
+    if options.action == "versus":
+        if not options.checkout:
+            parser.error("versus needs --checkout")
+        actions["versus"] = partial(versus, other=options.checkout.resolve())
     actions[options.action](options.folder.resolve(), options.lesson, options.students)

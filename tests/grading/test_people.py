@@ -92,12 +92,12 @@ def test_a_canvas_number_does_not_beat_a_name_on_a_roster_of_other_ids(term):
 
 @pytest.mark.parametrize("roster", [None, CANVAS], ids=["no roster", "Canvas's export"])
 def test_a_replacement_in_a_folder_updates_her_row(roster, term):
-    week = term.zip({"evanseve_1005_1_x.ipynb": term.work(ONE, 1), "roybob_1006_2_x.ipynb": term.work(ONE, 2)})
+    week = term.zip({"evanseve_LATE_1005_1_x.ipynb": term.work(ONE, 1), "roybob_1006_2_x.ipynb": term.work(ONE, 2)})
     term.grade(week, roster=roster and term.table(roster))
     said = term.grade(term.folder({"Eve Evans/x.ipynb": term.work()}))
     assert "evanseve_1005, 90_toy: 1 -> 7" in said and "from Eve Evans" in said
     term.grade(week)
-    assert term.scores() == {"evanseve_1005": 7, "roybob_1006": 2}
+    assert term.scores() == {"evanseve_1005": 7, "roybob_1006": 2} and term.rows()["evanseve_1005"]["late"] == "yes"
 
 
 def test_a_folder_whose_name_two_students_have_replaces_neithers_mark(term):

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from pathlib import Path
 
 from helpers.course.grading.records import Records, Reported
 from helpers.course.grading.rows import Row
@@ -34,7 +33,7 @@ def find_changes(records: Records, rows: Sequence[Row]) -> list[Change]:
         before, after = row.record.reported, _reported(row)
         scores = (before.score if before else None, after.score if after else None)
         if scores[0] != scores[1]:
-            changes.append(Change(row.student.label, row.lesson, *scores, _why(records.root, row, before, after)))
+            changes.append(Change(row.student.label, row.lesson, *scores, _why(row, before, after)))
     for record in records.all.values():
         student = records.register.students.get(record.id)
         if student and student.joined_to and record.reported:
@@ -42,12 +41,12 @@ def find_changes(records: Records, rows: Sequence[Row]) -> list[Change]:
     return changes
 
 
-def _why(root: Path, row: Row, before: Reported | None, after: Reported | None) -> str:
+def _why(row: Row, before: Reported | None, after: Reported | None) -> str:
     if row.record.moved or row.record.problem:
         return row.record.moved or f"of this error: {row.record.problem}"
     reasons = []
     if row.upload and (before is None or before.upload != row.upload.path):
-        replaced = f" in place of {root / before.upload}" if before and before.upload else ""
+        replaced = f" in place of {before.upload}" if before and before.upload else ""
         reasons.append(f"the upload {row.upload.filename} from {row.upload.account} was graded{replaced}")
     elif before and after and before.tests != after.tests:
         reasons.append("the lesson's checks, its points or the seed changed")

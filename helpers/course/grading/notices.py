@@ -10,6 +10,8 @@ from helpers.course.grading.receipts import Receipt, counting
 from helpers.course.grading.records import Records
 from helpers.course.grading.rows import Row
 
+MAX_OFFERED = 10  # Files of one other lesson that each get their own `--use`.
+
 
 @dataclass(frozen=True)
 class Notice:
@@ -36,19 +38,25 @@ def about_held_uploads(records: Records, taken: Sequence[Receipt], lessons_asked
         current = counting(receipts[records.register.accounts[receipt.account].student], receipt.lesson)
         if not receipt.held or (current and current.digest == receipt.digest):
             continue
-        use = (f"--use {shlex.quote(receipt.path)}", "count this file")
         if receipt.held == "other lesson":
-            by_lesson[receipt.lesson].append((receipt, use))
+            by_lesson[receipt.lesson].append(receipt)
         elif receipt.held == "older" and (receipt.account, receipt.lesson) not in counted:
             text = f"{receipt.filename} from {receipt.account} is older than their upload that counts."
-            yield Notice(text, [use])
+            yield Notice(text, [(_use(receipt), "count this file")])
     for lesson, held in sorted(by_lesson.items()):
-        if lessons_asked and len(held) > 3:  # The instructor left that lesson out on purpose.
+        many = len(held) > MAX_OFFERED
+        if lessons_asked and many:  # The instructor left that lesson out on purpose.
             continue
-        senders = "; ".join(receipt.account for receipt, _ in held)
+        senders = "; ".join(receipt.account for receipt in held)
         text = f"Kept but not counted, since this download is for another lesson: {lesson} from {senders}."
-        options = [(use[0], f"count the file from {receipt.account}") for receipt, use in held[:3]]
-        yield Notice(text, [*options, (f"--lesson {lesson}", "count every such file")])
+        if many:
+            yield Notice(text, [(f"--lesson {lesson}", "count them all; leave out --due and --lms-gradebook")])
+        else:
+            yield Notice(text, [(_use(receipt), f"count the file from {receipt.account}") for receipt in held])
+
+
+def _use(receipt: Receipt) -> str:
+    return f"--use {shlex.quote(receipt.path)}"
 
 
 def about_manual_marks(rows: Sequence[Row]) -> Iterator[Notice]:

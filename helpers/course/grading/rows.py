@@ -50,7 +50,9 @@ class Row:
     def late(self) -> bool | None:
         if self.entry.late_by is not None:
             return self.entry.late_by > timedelta()
-        return bool(self.upload and self.upload.marked_late) or None
+        if self.upload is None or self.upload.serial:
+            return bool(self.upload and self.upload.marked_late) or None
+        return any(one.marked_late for one in self._readable if not one.held) or None  # It replaces a late upload.
 
     @property
     def hours_late(self) -> int | None:
