@@ -44,6 +44,7 @@ SAVED_AGAIN = {
     "German Excel": lambda text: text.replace(",", ";").replace("; ", ", ").replace(".", ",").encode(),
     "Unicode text": lambda text: text.replace(",", "\t").replace("\t ", ", ").encode("utf-16"),
     "with a title": lambda text: f"Spring class,,\n\n{text}\n,,,\n".encode(),
+    "with a total": lambda text: f"{text}Total,,,,,,11.00\n".encode(),
     "no last line end": lambda text: text.rstrip().replace("\n", "\r").encode(),
 }
 
@@ -152,6 +153,20 @@ def test_moodles_worksheets_tell_namesakes_apart_from_week_to_week(term):
     assert "--who" not in term.grade(second, gradebook=term.table(WORKSHEET.format(302, 301, 3)))
     assert [row[4] for row in term.uploaded()[1:]] == ["", "3"]
     assert term.scores(TWO) == {"Wei Wang_77": 0, "Wei Wang_78": 3}
+
+
+def test_a_worksheet_with_its_columns_moved_and_a_total_added(term):
+    text = (
+        "Maximum grade,Full name,Identifier,Grade\n7,Ann Ash,Participant 77,{}\n7,Bob Roy,Participant 78,\n14,Total,,\n"
+    )
+    term.grade(term.zip({moodle("Ann Ash", 77): term.work()}), gradebook=term.table(text.format("")))
+    assert (term.out / "upload.csv").read_text() == text.format(7) and len(term.rows()) == 2
+
+
+@pytest.mark.parametrize(("old", "new", "words"), [("7.00", "#REF!", "give it points"), ("1001", "1.2E+13", "rounded")])
+def test_an_export_that_a_spreadsheet_has_damaged_is_refused(old, new, words, term):
+    with pytest.raises(UsageError, match=words):
+        term.grade(week_1(term), gradebook=term.table(canvas().replace(old, new)))
 
 
 def test_a_blind_translated_worksheet(term):

@@ -12,6 +12,7 @@ from helpers.course.grading.table import Row, Table, read_table
 from helpers.errors import UsageError
 
 MAX_PEOPLE = 5000
+ROUNDED = r"\d[.,]\d+E\+\d+"  # What a spreadsheet makes of a long number, which then identifies nobody.
 COLUMNS = {  # What identifies a student, surest first, with the headings that it goes by.
     "id": ("id", "studentid", "userid", "identifier"),
     "username": ("username", "user", "login", "loginid", "sisloginid", "netid"),
@@ -61,13 +62,17 @@ def read_class_list(path: Path) -> ClassList:
         raise UsageError(f"The file lists over {MAX_PEOPLE:,} people; keep only this course's rows.")
 
     columns = _known_columns(table.headings)
+    participants = [row for row in rows if _participant_number(row.value(columns.get("id", 0)))]
     layout: Layout = "plain"
     if "id" in columns and (points_possible or "sisloginid" in map(folded, table.headings)):
         layout = "canvas"
         columns["canvas id"] = columns.pop("id")
-    elif rows and all(_participant_number(row.value(0)) for row in rows):
-        layout = "worksheet"
-        columns.pop("id", None)
+        rows = [row for row in rows if row.value(columns["canvas id"])]
+        if any(re.fullmatch(ROUNDED, row.value(columns["canvas id"])) for row in rows):
+            raise UsageError("A spreadsheet has rounded the numbers under ID; use the file as Canvas exported it.")
+    elif len(participants) > len(rows) / 2:  # The other rows are the instructor's own, such as a total.
+        layout, rows = "worksheet", participants
+        columns["moodle number"] = columns.pop("id", 0)
     columns |= _translated_columns(columns, rows, layout)
 
     entries = [(row, _person(row, columns, layout, table)) for row in rows]
@@ -111,11 +116,10 @@ def _person(row: Row, columns: dict[str, int], layout: Layout, table: Table) -> 
     first, last = person.pop("first", ""), person.pop("last", "")
     person["full name"] = f"{first} {last or person.get('name', '')}".strip() if first else last
     if layout == "worksheet":
-        person["moodle number"] = _participant_number(row.value(0))
+        person["moodle number"] = _participant_number(person["moodle number"])
     if layout == "canvas" and _is_test_student(person):
         person["test student"] = "yes"
-    rounded = r"\d[.,]\d+E\+\d+"  # What a spreadsheet makes of a long number, which then identifies nobody.
-    return {kind: text for kind, text in person.items() if re.search(r"\w", text) and not re.fullmatch(rounded, text)}
+    return {kind: text for kind, text in person.items() if re.search(r"\w", text) and not re.fullmatch(ROUNDED, text)}
 
 
 def _is_test_student(person: Person) -> bool:

@@ -75,7 +75,7 @@ def find_columns(
 
 
 def number(cell: str) -> float | None:
-    return float(cell.replace(",", ".")) if re.fullmatch(r"-?\d+([.,]\d+)?", cell) else None
+    return float(cell.replace(",", ".")) if re.fullmatch(r"-?\d+([.,]\d+)?(E[+-]\d\d?)?", cell) else None
 
 
 def _candidates(export: ClassList, settings: PlatformSettings, lesson: Lesson) -> list[int]:
@@ -108,12 +108,16 @@ def _max_score(lesson: Lesson) -> float:
 
 def _points_possible(export: ClassList, index: int) -> float | None:
     """A worksheet has the maximum beside each grade. Moodle's export of the whole gradebook doesn't have it."""
+    headings = export.table.headings
     if export.layout == "worksheet":
         first_row, _ = export.entries[0]
-        if (most := number(first_row.value(index + 1))) is None:
-            raise UsageError("The worksheet has no maximum beside its grades; give the assignment points, not a scale.")
-        return most
-    return number(export.points_possible.value(index)) if export.points_possible else None
+        named = [column for column, heading in enumerate(headings) if heading.casefold() == "maximum grade"]
+        cell = first_row.value(named[0] if named else index + 1) or "nothing"
+    else:
+        cell = export.points_possible.value(index) if export.points_possible else ""
+    if cell and number(cell) is None:
+        raise UsageError(f"The column {headings[index]!r} is out of {cell!r}; give it points, and export it again.")
+    return number(cell)
 
 
 def _choices(export: ClassList) -> str:
