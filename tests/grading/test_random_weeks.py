@@ -16,8 +16,9 @@ from tests.grading.term import ANSWERS, POINTS, Term, moodle
 
 PEOPLE = [("Wei", "Wang"), ("Wei", "Wang"), ("Li", "Wei"), ("Wei", "Li"), ("Jose", "Paz"), ("José", "Paz")]
 LESSONS = list(ANSWERS)
-ACTIONS = ["nothing", "work", "work", "work", "wrong lesson", "damaged"]
-deeds = st.lists(st.tuples(st.sampled_from(ACTIONS), st.integers(1, 7)), min_size=len(PEOPLE), max_size=len(PEOPLE))
+ACTIONS = ["work"] * 5 + ["wrong lesson", "damaged"]
+# Hypothesis favours small values, and its few examples would be weeks in which nobody hands in.
+chances = st.randoms(use_true_random=True)
 
 
 @dataclass(frozen=True)
@@ -59,18 +60,29 @@ class Weeks(RuleBasedStateMachine):
                 lines.append(f"Participant {self.number(n, lesson)},{name},{n}@example.org,,,{POINTS[lesson]}")
         return self.term.table("\n".join(lines))
 
-    @initialize(first=deeds, second=deeds)
-    def two_weeks_pass(self, first, second):
-        self.hand_in(LESSONS[0], first)
-        self.hand_in(LESSONS[1], second)
+    @initialize(chance=chances)
+    def two_weeks_are_graded_in_any_order(self, chance):
+        for lesson in LESSONS[:2]:
+            self.a_week_passes(lesson, chance)
+        for download in chance.sample(self.downloads, len(self.downloads)):
+            self.grade_one(download)
 
-    @rule(lesson=st.sampled_from(LESSONS), done=deeds)
-    def hand_in(self, lesson, done):
+    @rule(lesson=st.sampled_from(LESSONS), chance=chances)
+    def a_week_passes(self, lesson, chance):
+        """Half of the class is on time. A second download has the others, and one student's second attempt."""
+        people = chance.sample(range(len(PEOPLE)), len(PEOPLE))
+        half = len(people) // 2
+        self.hand_in(lesson, people[:half], chance)
+        self.hand_in(lesson, people[half - 1 :], chance)
+
+    def hand_in(self, lesson, people, chance):
         """Fewer students hand in the wrong lesson than the right one, or the download would be for that lesson."""
         files, marks, notebooks = {}, {}, []
-        spare_votes = sum(action == "work" for action, _ in done) - 1
-        for person, (action, points) in enumerate(done):
+        actions = chance.choices(ACTIONS, k=len(people))
+        spare_votes = actions.count("work") - 1
+        for person, action in zip(people, actions, strict=True):
             self.serial += 1
+            points = chance.randint(1, 7)
             if action == "work":
                 marks[person] = (self.serial, points & POINTS[lesson] or 1)
                 data = self.term.work(lesson, marks[person][1])
@@ -88,10 +100,9 @@ class Weeks(RuleBasedStateMachine):
             self.notebooks[self.downloads[-1].path] = notebooks
 
     @precondition(lambda self: self.downloads)
-    @rule(choices=st.lists(st.integers(0, 99), min_size=1, max_size=3))
-    def grade(self, choices):
-        for choice in choices:
-            self.grade_one(self.downloads[choice % len(self.downloads)])
+    @rule(chance=chances)
+    def grade(self, chance):
+        self.grade_one(chance.choice(self.downloads))
 
     def grade_one(self, download):
         kept, before = self.term.kept(), dict(self.expected)
@@ -134,5 +145,5 @@ class Weeks(RuleBasedStateMachine):
 @pytest.mark.parametrize("with_export", [True, False], ids=["with export", "names alone"])
 @pytest.mark.parametrize("platform", ["canvas", "moodle"])
 def test_nobodys_mark_changes_but_by_their_own_upload(platform, with_export, home):
-    few = settings(max_examples=5, stateful_step_count=6, phases=[Phase.generate])
+    few = settings(max_examples=5, stateful_step_count=7, phases=[Phase.generate])
     run_state_machine_as_test(lambda: Weeks(home, platform, with_export), settings=few)
