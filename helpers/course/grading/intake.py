@@ -151,8 +151,9 @@ class Intake:
             account = accounts[receipt.account]
             for key in _assignment_keys(account, receipt):
                 (anonymous if account.sender.anonymous else named)[key] = account
-        for key in anonymous.keys() & named.keys():
-            linking.unmask(self.records.register, anonymous[key], named[key])
+        for key, account in anonymous.items():
+            if key in named:
+                linking.unmask(self.records.register, account, named[key])
 
 
 def _lessons_among(files: list[Sorted]) -> set[str]:

@@ -17,7 +17,7 @@ from helpers.course.grading.intake import Intake, release_settled, use
 from helpers.course.grading.lesson import Lesson
 from helpers.course.grading.linking import admit
 from helpers.course.grading.lms import upload
-from helpers.course.grading.lms.columns import find_columns, remember_columns
+from helpers.course.grading.lms.columns import Column, find_columns, remember_columns
 from helpers.course.grading.lms.names import Sender
 from helpers.course.grading.notices import Notice
 from helpers.course.grading.process import Limits
@@ -96,6 +96,9 @@ class _Run:
     """The lessons that `--lesson` names."""
     main: list[str] = field(default_factory=list)
     """The lessons that the download is for."""
+    assigned: dict[str, Lesson] = field(default_factory=dict)
+    """The lessons whose notebooks this run may grade."""
+    columns: list[Column] = field(default_factory=list)
     taken: list[Receipt] = field(default_factory=list)
     seating: Seating = field(default_factory=Seating)
     notices: list[Notice] = field(default_factory=list)
@@ -143,20 +146,20 @@ class _Run:
         remember_columns(settings, export, answers.lms_columns)
         upload.refuse_other_assignment(export, self.records.register, self.main)
         lessons = {name: self.every[name] for name in self.records.lessons}
-        self._columns = find_columns(export, settings, lessons, required=self.main)
+        self.columns = find_columns(export, settings, lessons, required=self.main)
 
     def assign(self) -> None:
         """Under `--lesson`, another lesson is touched only if one of its uploads has changed hands or been chosen."""
         names = [name for name in self.records.lessons if not self.asked or name in self.asked or self._pending(name)]
-        self._lessons = {name: instructor.current_lesson(name) for name in names}
-        for lesson in self._lessons.values():
+        self.assigned = {name: instructor.current_lesson(name) for name in names}
+        for lesson in self.assigned.values():
             self.course.assign(lesson)
         self.records.save_class()
 
     def run_notebooks(self, limits: Limits, jobs: int | None, console: Console) -> int:
         course, records = self.course, self.records
         counted = filing.file_uploads(course, records)
-        count = run_stale(course, records, counted, self._lessons, limits, jobs, console)
+        count = run_stale(course, records, counted, self.assigned, limits, jobs, console)
         for lesson in records.lessons:
             course.enter_stand_ins(lesson, [student.id for student in records.register.current])
         course.update_times({key: receipt.time for key, receipt in counted.items()})
@@ -208,10 +211,10 @@ class _Run:
                 self.notices.append(Notice(f"{upload.FILE} is from an earlier run, and is out of date.", [option]))
             return []
         filling = upload.Filling(export, self.records, self.seating, rows)
-        self.notices += filling.write(self._columns)
+        self.notices += filling.write(self.columns)
         return [
             f"{upload.FILE} has {filling.counts[one.heading]} marks of {' + '.join(one.lessons)} under {one.heading!r}."
-            for one in self._columns
+            for one in self.columns
         ]
 
     def _pending(self, lesson: str) -> bool:
