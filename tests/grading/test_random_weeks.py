@@ -69,11 +69,11 @@ class Weeks(RuleBasedStateMachine):
 
     @rule(lesson=st.sampled_from(LESSONS), chance=chances)
     def a_week_passes(self, lesson, chance):
-        """Half of the class is on time. A second download has the others, and one student's second attempt."""
+        """Half of the class is on time. A second download has the others, and two second attempts."""
         people = chance.sample(range(len(PEOPLE)), len(PEOPLE))
         half = len(people) // 2
         self.hand_in(lesson, people[:half], chance)
-        self.hand_in(lesson, people[half - 1 :], chance)
+        self.hand_in(lesson, people[half - 2 :], chance)
 
     def hand_in(self, lesson, people, chance):
         """Fewer students hand in the wrong lesson than the right one, or the download would be for that lesson."""
@@ -93,7 +93,7 @@ class Weeks(RuleBasedStateMachine):
                 data = self.term.work(lesson)[:-40]
             else:
                 continue
-            files[self.filename(person, lesson)], self.owners[data] = data, person
+            files[self.filename(person, lesson)], self.owners[data] = data, (person, self.serial)
             notebooks.append(data)
         if marks:
             self.downloads.append(Download(self.term.zip(files), lesson, marks))
@@ -112,7 +112,7 @@ class Weeks(RuleBasedStateMachine):
             self.expected[person, download.lesson] = max(upload, self.expected.get((person, download.lesson), upload))
 
         assert self.term.kept() >= kept | set(self.notebooks[download.path]), "an upload was destroyed"
-        assert self.marks() == {key: points for key, (_, points) in self.expected.items()}
+        assert self.marks() == self.expected
         for key, (_, points) in self.expected.items():
             if key in before and before[key][1] != points:
                 assert f"{key[1]}: {before[key][1]} -> {points}, because the upload" in said
@@ -124,15 +124,15 @@ class Weeks(RuleBasedStateMachine):
             assert [row[column] for row in self.term.uploaded()[1:]] == [str(one[1]) if one else "" for one in uploads]
 
     def marks(self):
-        """Each graded row, by the person whose notebook it holds. No row mixes two people."""
+        """Each graded row's upload and points, by the person whose notebook it holds. No row mixes two people."""
         marks, people_in_row = {}, {}
         for lesson in LESSONS:
             for student, row in self.term.rows(lesson).items():
                 if row["status"].startswith("graded"):
                     notebook = self.term.out / "submitted" / row["nbgrader_id"] / lesson / f"{lesson}.ipynb"
-                    person = self.owners[notebook.read_bytes()]
+                    person, serial = self.owners[notebook.read_bytes()]
                     assert (person, lesson) not in marks, "one person has two marks for a lesson"
-                    marks[person, lesson] = float(row["score"])
+                    marks[person, lesson] = (serial, float(row["score"]))
                     people_in_row.setdefault(student, set()).add(person)
         if self.with_export or self.platform == "canvas":
             assert sorted(map(len, people_in_row.values())) == [1] * len({person for person, _ in marks})
