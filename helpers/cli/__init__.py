@@ -1,6 +1,8 @@
 """The `decodelab` command: arguments in, one call out. Commands import what they need when they run."""
 
+import atexit
 import gc
+import sys
 
 import typer
 
@@ -17,8 +19,16 @@ for commands in (learning, grading, releasing, running, jobs, packages, doctor):
     app.add_typer(commands.app)
 
 
+def _start_and_stop_quickly() -> None:
+    """Each line saves a command a second or two."""
+    gc.set_threshold(100_000)  # At the default of 700, the collector runs all through the import of torch.
+    atexit.register(gc.freeze)  # Otherwise it visits all of those objects again as Python ends.
+    # jsonschema builds this optional package's parsers on import, for a format of address that no notebook uses.
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
+
+
 def main() -> None:
-    gc.set_threshold(100_000)  # At the default of 700, the collector slows the import of torch noticeably.
+    _start_and_stop_quickly()
     try:
         app(prog_name="decodelab")
     except UsageError as error:

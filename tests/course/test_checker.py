@@ -42,6 +42,12 @@ def test_a_pass_returns_none_whatever_the_answer_prints(capsys):
     assert capsys.readouterr() == ("position_ids: passed.\n", "")
 
 
+@pytest.mark.parametrize("habit", ["pass", "logging.disable(logging.NOTSET)"])
+def test_logging_is_silent_during_a_check_and_only_then(habit, caplog):
+    run(RIGHT.format(f"logging.error('during'); {habit}") + "check(position_ids)\nlogging.error('after')")
+    assert caplog.messages == ["after"]
+
+
 def test_a_failure_shows_the_smallest_input_and_names_the_mistake():
     error = failure("position_ids = lambda mask: torch.arange(mask.shape[1]).expand_as(mask)")
     assert error._render_traceback_()[:5] == [

@@ -123,6 +123,7 @@ def test_the_marks_equal_those_of_grade(checkout, container, tmp_path):
         "double", f"assert args[0] in {public_inputs('double') + drawn('double', SEED)}"
     )
     work.first_do("total", "while True: pass").first_do("largest", f"assert args[0] in {public_inputs('largest')}")
+    work.first_do("double", "import sys; assert 'nbgrader' not in sys.modules")  # Importing it takes seconds.
     files = {"my-course/week 1/homework (1).ipynb": work, f"my-course/{OTHER}.ipynb": Work(OTHER, checkout)}
 
     report = container.grade(files)

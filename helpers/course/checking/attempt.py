@@ -71,18 +71,28 @@ class Printed(io.StringIO):
 
 
 @contextmanager
+def without_logging() -> Iterator[None]:
+    """Each switch visits every logger, which costs more than a small case does. A nested use switches nothing."""
+    before = logging.root.manager.disable
+    if before < logging.CRITICAL:
+        logging.disable(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        if logging.root.manager.disable != before:
+            logging.disable(before)
+
+
+@contextmanager
 def _isolated() -> Iterator[io.StringIO]:
-    printed, logging_level = Printed(), logging.root.manager.disable
+    printed = Printed()
     with (
         redirect_stdout(printed),
         redirect_stderr(printed),
         warnings.catch_warnings(action="ignore"),
+        without_logging(),
         torch.random.fork_rng(devices=[]),
         standard_settings(),  # An answer may change a setting, and the next call must not find it changed.
     ):
         torch.default_generator.manual_seed(0)
-        logging.disable()
-        try:
-            yield printed
-        finally:
-            logging.disable(logging_level)
+        yield printed

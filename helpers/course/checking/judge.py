@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from helpers.course.checking.attempt import Outcome, attempt
+from helpers.course.checking.attempt import Outcome, attempt, without_logging
 from helpers.course.checking.drawing import clues, draw
 from helpers.course.checking.exercise import Case, Exercise, Mistake, Unmet
 from helpers.course.checking.settings import standard_settings
@@ -31,6 +31,7 @@ class Verdict:
 
 
 @standard_settings()
+@without_logging()
 def judge(
     exercise: Exercise,
     answer: Callable[..., Any],

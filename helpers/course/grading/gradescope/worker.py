@@ -41,7 +41,8 @@ def run(lesson: Lesson, settings: Settings, notebook: bytes, solved: bytes, user
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home, tempfile.TemporaryFile() as reply:
         environment = {name: os.environ[name] for name in INHERITED if name in os.environ}
         finished = subprocess.run(
-            [sys.executable, "-P", "-m", __name__],
+            # With -m, multiprocessing would import this module, and nbgrader with it, in each submission's process.
+            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
             input=pickle.dumps((lesson, settings, notebook, solved)),
             stdout=reply,
             cwd=home,
@@ -82,12 +83,8 @@ def _score(lesson: Lesson, settings: Settings, notebook: bytes, solved: bytes) -
     return [Outcome(mark.exercise, mark.points, mark.max_points, mark.message) for mark in marks]
 
 
-def _serve() -> None:
+def serve() -> None:
     request = pickle.load(sys.stdin.buffer)
     with os.fdopen(os.dup(1), "w") as reply:
         os.dup2(2, 1)  # Whatever an import prints goes to the log, and not into the reply.
         json.dump([asdict(outcome) for outcome in _score(*request)], reply)
-
-
-if __name__ == "__main__":
-    _serve()
