@@ -4,6 +4,7 @@ import argparse
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 parser = argparse.ArgumentParser(prog="course.py test", description=__doc__)
 parser.add_argument("--quick", action="store_true")
@@ -20,7 +21,11 @@ else:
 # Each worker has one core, and torch's threads are far slower than one thread when they have to share it.
 # The PATH is left as it is, so that the tests fail wherever the product needs an activated venv.
 environment = os.environ | {"DECODELAB_QUICK": "1", "OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
-environment.pop("PYTHONDONTWRITEBYTECODE", None)  # The tests start Python hundreds of times.
+# Inductor's wrapper only calls the kernels, which are optimized as usual.
+environment["AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL"] = "O0"
+# The tests start Python hundreds of times.
+environment["PYTHONPATH"] = str(Path(__file__).with_name("startup"))
+environment.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def start(step):

@@ -11,17 +11,17 @@ from helpers.course.site import export
 @pytest.mark.slow
 def test_a_page_has_solutions_outputs_and_formulas_and_needs_nothing_else(tmp_path, monkeypatch):
     monkeypatch.setenv("DECODELAB_QUICK", "1")
-    result = CliRunner().invoke(app, ["site", "--out", str(tmp_path), "--lesson", "1"])
+    result = CliRunner().invoke(app, ["site", "--out", str(tmp_path), "--lesson", "4"])
     assert result.exit_code == 0, result.output
     index, lesson = (
         BeautifulSoup((tmp_path / f"{name}.html").read_text(encoding="utf-8"), "html.parser")
-        for name in ("index", "01_generation_loop")
+        for name in ("index", "04_kv_cache")
     )
     code, outputs = (
         " ".join(e.text for e in lesson.select(kind)) for kind in (".jp-InputArea-editor", ".jp-OutputArea")
     )
-    assert "return logits[0, -1]" in code and "###" not in code and "hidden=True" not in code
-    assert "The tokens are the same." in outputs and "can still be drawn" in outputs  # The second is in a widget.
+    assert "angles = positions" in code and "###" not in code and "hidden=True" not in code
+    assert "The tokens are the same" in outputs and "The largest batch" in outputs  # The second is in a widget.
     assert lesson.select("math mfrac") and "$$" not in lesson.main.text
     for page in (index, lesson):
         assert not page.select("script, link, [src^=http]")
