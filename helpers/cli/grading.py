@@ -106,8 +106,8 @@ def formgrader(
     port: Port = None,
 ) -> None:
     """Open nbgrader's Formgrader on a grades folder, to change marks and write comments by hand."""
-    from helpers.course import workspace
+    from helpers.course.lab import open_lab
 
     if not (folder / "gradebook.db").is_file():
         raise UsageError(f"{folder} holds no gradebook; pass the folder that you gave to `grade --out`.")
-    workspace.open_lab(folder, lab_options(browser, port), page="/formgrader")
+    open_lab(folder, lab_options(browser, port), page="/formgrader")

@@ -1,12 +1,13 @@
-"""`decodelab start` and `site`."""
+"""`decodelab start`."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from helpers.cli.options import Browser, Lessons, Port, lab_options, writing
+from helpers.cli.options import Browser, Port, lab_options
 from helpers.course import workspace
+from helpers.course.lab import open_lab
 from helpers.errors import UsageError
 
 app = typer.Typer()
@@ -31,20 +32,4 @@ def start(
     except UsageError as error:  # The lessons don't need it.
         typer.echo(f"The start page was not updated. {error}", err=True)
     if lab:
-        workspace.open_lab(folder, lab_options(browser, port))
-
-
-@app.command()
-def site(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder, or an earlier site.")],
-    lessons: Lessons = None,
-) -> None:
-    """Run the solved lessons, and write them with their outputs as a static site. By default, every lesson."""
-    from rich.console import Console
-
-    from helpers.course.grading.instructor import choose_lessons
-    from helpers.course.site import export
-
-    with writing(out):
-        export(out, choose_lessons(lessons or []), Console(stderr=True, highlight=False))
-    typer.echo(f"Open {out / 'index.html'}. It shows every solution.")
+        open_lab(folder, lab_options(browser, port))

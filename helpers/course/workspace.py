@@ -1,10 +1,9 @@
 """The learner's working copy of the lessons."""
 
 import os
-import sys
 from pathlib import Path
 
-from helpers.course.lessons import CHECKOUT, RELEASED, START_PAGE, lesson_names, notebook_path
+from helpers.course.lessons import CHECKOUT, RELEASED, lesson_names, notebook_path
 from helpers.errors import UsageError
 
 DEFAULT_FOLDER = Path("my-course")
@@ -27,14 +26,3 @@ def copy_lessons(folder: Path) -> list[str]:
             f"The lessons can't be written to {folder} ({error.strerror}); choose another folder."
         ) from None
     return missing
-
-
-def open_lab(folder: Path, lab_options: list[str], page: str = f"/lab/tree/{START_PAGE}") -> None:
-    """Run JupyterLab in `folder` until it is shut down. It reopens what was open, with `page` in front."""
-    from jupyterlab.labapp import LabApp
-
-    # So that kernels and terminals find this environment, though nobody has activated it.
-    os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    os.chdir(folder)
-    as_root = ["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []  # As in most containers.
-    LabApp.launch_instance([f"--LabApp.default_url={page}", *as_root, *lab_options])
