@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from jaxtyping import Float
 from torch import Tensor
 
-from helpers.course.checks.long_chats import crop_cache
-from helpers.course.short_decoder import LayerCache, cached_attention
+from helpers.course.short_decoder import LayerCache, cached_attention, crop_cache
 from helpers.decoding.prefix import reusable_prefix
 from helpers.text.stops import cut_at_stop, safe_to_show
 from helpers.text.window import first_kept_turn

@@ -25,6 +25,12 @@ class LayerCache:
     values: Float[Tensor, "batch kv_head seq head_dim"]
 
 
+def crop_cache(cache: list[LayerCache], length: int) -> None:
+    """Keep only the first `length` tokens in every layer."""
+    for layer in cache:
+        layer.keys, layer.values = layer.keys[:, :, :length], layer.values[:, :, :length]
+
+
 def rotate(
     x: Float[Tensor, "batch head seq head_dim"], positions: Int[Tensor, " seq"], frequencies: Float[Tensor, " pair"]
 ) -> Float[Tensor, "batch head seq head_dim"]:

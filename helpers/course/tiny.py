@@ -7,6 +7,7 @@ import torch
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+VOCAB = 32
 _LLAMA_LIKE = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
 ARCHITECTURES: dict[str, dict[str, Any]] = {
     "gpt2": {"n_embd": 32, "n_head": 4},
@@ -17,7 +18,7 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
 }
 
 
-def tiny_model(architecture: str = "llama", vocab_size: int = 32, seed: int = 0, **overrides: Any) -> Any:
+def tiny_model(architecture: str = "llama", vocab_size: int = VOCAB, seed: int = 0, **overrides: Any) -> Any:
     """Make a two-layer fp32 model whose weights are large enough that a wrong mask or position changes its answer."""
     settings = {
         "vocab_size": vocab_size,
@@ -35,6 +36,12 @@ def tiny_model(architecture: str = "llama", vocab_size: int = 32, seed: int = 0,
             is_norm_gain = weight.ndim == 1 and name.endswith("weight")
             weight.normal_(mean=float(is_norm_gain), std=0.3 if weight.ndim > 1 else 0.1, generator=generator)
     return model.eval()
+
+
+@cache
+def model(architecture: str = "llama") -> Any:
+    """One frozen tiny model for each architecture, shared by every caller."""
+    return tiny_model(architecture, VOCAB).requires_grad_(False)
 
 
 HEADER_TEMPLATE = (

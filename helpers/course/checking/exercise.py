@@ -26,6 +26,17 @@ def mistake(name: str) -> Callable[[Callable[..., Any]], Mistake]:
     return lambda function: Mistake(name, " ".join(str(function.__doc__).split()), function)
 
 
+class Mistakes(list[Mistake]):
+    """One exercise's mistakes, in the order in which they are written. Call it as you would `mistake`, to add one."""
+
+    def __call__(self, name: str) -> Callable[[Callable[..., Any]], Mistake]:
+        def add(function: Callable[..., Any]) -> Mistake:
+            self.append(mistake(name)(function))
+            return self[-1]
+
+        return add
+
+
 @dataclass(frozen=True, kw_only=True)
 class Exercise:
     reference: Callable[..., Any]

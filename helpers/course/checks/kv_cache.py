@@ -10,6 +10,7 @@ from torch import Tensor
 
 from helpers.course.checking import Case, Exercise, mistake, require, require_tensor
 from helpers.course.checks import props
+from helpers.course.model_configs import CONFIGS, make_config
 from helpers.course.short_decoder import LayerCache, ShortDecoder, attend, cached_attention, causal_mask, rotate
 
 DECODER = ShortDecoder(props.model("llama"))
@@ -536,18 +537,6 @@ GENERATE_CACHED = Exercise(
 Config = Mapping[str, Any]
 
 
-def _config(layers: int, hidden_size: int, heads: int, **rest: Any) -> dict[str, Any]:
-    return {"num_hidden_layers": layers, "hidden_size": hidden_size, "num_attention_heads": heads, **rest}
-
-
-CONFIGS = {
-    "SmolLM2-135M": _config(30, 576, 9, num_key_value_heads=3),
-    "Llama-2-7B": _config(32, 4096, 32),
-    "Llama-3.1-8B": _config(32, 4096, 32, num_key_value_heads=8),
-    "Falcon-7B": _config(32, 4544, 71, multi_query=True),
-}
-
-
 def cache_bytes(config: Config, tokens: int, batch: int, dtype: torch.dtype) -> int:
     heads = config["num_attention_heads"]
     kv_heads = 1 if config.get("multi_query") else config.get("num_key_value_heads", heads)
@@ -559,7 +548,7 @@ def _draw_config(rng: random.Random) -> Case:
     kv_heads = rng.choice([2, 4, 8])
     heads = kv_heads * rng.randint(1, 4)
     sharings: list[Config] = [{}, {"num_key_value_heads": kv_heads}, {"multi_query": True}, {"multi_query": False}]
-    config = _config(rng.randint(2, 80), heads * rng.choice([64, 128]), heads, **rng.choice(sharings))
+    config = make_config(rng.randint(2, 80), heads * rng.choice([64, 128]), heads, **rng.choice(sharings))
     return config, rng.randint(1, 9000), rng.randint(1, 8), rng.choice([torch.float32, torch.bfloat16, torch.int8])
 
 
@@ -620,7 +609,7 @@ CACHE_BYTES = Exercise(
         (CONFIGS["Falcon-7B"], 1, 1, torch.bfloat16),
         (CONFIGS["Llama-2-7B"], 1000, 4, torch.float16),
         (CONFIGS["SmolLM2-135M"], 100, 2, torch.float32),
-        (_config(24, 2048, 32, multi_query=False), 10, 1, torch.int8),
+        (make_config(24, 2048, 32, multi_query=False), 10, 1, torch.int8),
     ],
     draw=_draw_config,
     mistakes=[_half, _query_heads, _no_multi_query, _elements, _one_row, _present_is_true, _one_by_default],

@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerFast
 from helpers.course.checking import Case, Exercise, mistake
 from helpers.course.checks import props
 from helpers.course.checks.kv_cache import DECODER, generate_cached, is_clear_cut, noise
-from helpers.course.short_decoder import LayerCache, ShortDecoder
+from helpers.course.short_decoder import LayerCache, ShortDecoder, crop_cache
 from helpers.decoding.prefix import reusable_prefix
 from helpers.text.window import first_kept_turn
 
@@ -126,11 +126,6 @@ REUSABLE_PREFIX = Exercise(
 
 
 # crop_cache
-
-
-def crop_cache(cache: Cache, length: int) -> None:
-    for layer in cache:
-        layer.keys, layer.values = layer.keys[:, :, :length], layer.values[:, :, :length]
 
 
 def _layers(rng: random.Random, lengths: list[int], kv_heads: int = 1) -> list[tuple[Tensor, Tensor]]:

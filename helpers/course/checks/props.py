@@ -3,20 +3,12 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import torch
 
 from helpers.course.checking import require
-from helpers.course.tiny import tiny_model
-
-VOCAB = 32
-
-
-@cache
-def model(architecture: str = "llama") -> Any:
-    return tiny_model(architecture, VOCAB).requires_grad_(False)
+from helpers.course.tiny import VOCAB, model
 
 
 def any_model(rng: random.Random) -> Any:

@@ -25,10 +25,10 @@ from helpers.course.engine import (
     reusable_prefix,
     safe_to_show,
 )
+from helpers.course.packed_decoder import Rows, packed_attention
 from helpers.course.short_decoder import LayerCache, ShortDecoder
 from helpers.course.tiny import plain_tokenizer
 
-Rows = list[tuple[LayerCache, int]]
 Messages = list[dict[str, str]]
 LENT = [LayerCache, Request, ShortDecoder]
 Joining = functools.partial(
@@ -58,11 +58,6 @@ def _pulled(stream: Any, most: int) -> Iterator[Any]:
 
 
 # packed_attention
-
-
-def packed_attention(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, frequencies: Tensor) -> Tensor:
-    pieces = zip(*(x.split([count for _, count in rows], dim=2) for x in (queries, keys, values)), rows, strict=True)
-    return torch.cat([cached_attention(q, k, v, cache, frequencies) for q, k, v, (cache, _) in pieces], dim=2)
 
 
 def _observe_packing(answer: Callable[..., Any], cached: list[int], counts: list[int], heads: int) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import ipywidgets
 import torch
 
-from helpers.course.checks.kv_cache import CONFIGS
+from helpers.course.model_configs import CONFIGS
 from helpers.course.short_decoder import causal_mask
 from helpers.course.widgets.page import Markup, bar, chip, explorer, join, legend, paragraph, table
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import ipywidgets
 
-from helpers.course.checks import props
-from helpers.course.checks.your_engine import packed_attention
+from helpers.course import tiny as props
 from helpers.course.engine import Request, reusable_prefix
+from helpers.course.packed_decoder import packed_attention
 from helpers.course.short_decoder import ShortDecoder
 from helpers.course.widgets import plots
 from helpers.course.widgets.page import Markup, chip, explorer, join, legend, paragraph, table
