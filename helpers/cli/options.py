@@ -28,6 +28,14 @@ Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
 Template = Annotated[str | None, Option(help="user-bot, Jinja source, or a .jinja file.")]
 
 Lessons = Annotated[list[str] | None, Option("--lesson", help="A lesson's number or name. Repeat it, or write 1,2,3.")]
+Url = Annotated[
+    str | None,
+    Option(
+        "--url",
+        metavar="ADDRESS",
+        help="The course's repository, for install lines and links, or `none`. By default, git's origin.",
+    ),
+]
 Browser = Annotated[bool, Option(help="Open a browser, or only print the address.")]
 Port = Annotated[int | None, Option(help="JupyterLab's port.", min=1, max=65535)]
 
