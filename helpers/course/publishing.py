@@ -7,17 +7,22 @@ from nbformat import NotebookNode
 from nbgrader.converters import GenerateAssignment
 from nbgrader.preprocessors import SaveCells
 
+from helpers.course import install_cell
 from helpers.course.lessons import RELEASED, lesson_names, notebook_path, solutions_folder
 
 
-def learner_version(lesson: str) -> str:
-    """Return a lesson without its solutions and hidden tests, as `nbgrader generate_assignment` makes it."""
+def learner_version(lesson: str, address: str | None = None) -> str:
+    """Return a lesson without its solutions and hidden tests, as `nbgrader generate_assignment` makes it.
+
+    It gains the cell that installs the course on Colab: from the repository at `address`, or else from a wheel.
+    """
     path = notebook_path(lesson, solutions_folder())
     notebook: NotebookNode = nbformat.read(path, as_version=4)
     resources = {"nbgrader": {"assignment": lesson, "notebook": lesson}, "metadata": {"path": str(path.parent)}}
     for step in GenerateAssignment.preprocessors.default():
         if step is not SaveCells:  # The one step that needs a gradebook.
             notebook, resources = step().preprocess(notebook, resources)
+    install_cell.add_to(notebook, lesson, address)
     return nbformat.writes(notebook) + "\n"
 
 

@@ -68,7 +68,10 @@ def test_only_demos_load_a_real_model(lesson):
 
 @every_lesson
 def test_the_first_cell_says_how_to_install_the_course(lesson):
-    assert "%pip install" in cells(lesson)[0].source
+    title, install = cells(lesson, RELEASED)[:2]
+    assert "Colab" in title.source and "%pip install" in install.source
+    assert install.metadata.tags == ["skip-execution"]
+    assert not any(re.search(r"\bURL\b", cell.source) for cell in cells(lesson, RELEASED))
 
 
 @every_lesson
