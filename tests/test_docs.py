@@ -2,11 +2,15 @@
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import helpers
+from helpers.course.checking.judge import judge
+from helpers.course.checks.generation_loop import cases, mistakes, reference
 from helpers.course.tiny import plain_tokenizer
+from tests.course.answers import generation_loop as answers
 from tests.quant.support import WIDE, save_adapter
 from tests.support import SMOL, save_tiny
 
@@ -37,6 +41,24 @@ def stand_ins(tmp_path, monkeypatch):
 def test_examples_run_and_show_something(page, stand_ins, capsys):
     exec("\n".join(examples(page)), {})
     assert capsys.readouterr().out.strip()
+
+
+def test_the_example_exercise_names_its_mistakes_and_accepts_its_answers():
+    def appended(code, module, **imported):
+        """Run `code` in a copy of the module's names, so that the real lesson gains no exercise."""
+        namespace = vars(module) | imported
+        exec(code, namespace)
+        return SimpleNamespace(**namespace)
+
+    right, wrong, listed, _cells, others = examples(ROOT / "docs" / "writing-exercises.md")
+    ban_tokens = appended(right, reference).ban_tokens
+    known = appended(wrong, mistakes, ban_tokens=ban_tokens)
+    (exercise,) = appended(listed, cases, ban_tokens=ban_tokens, mistakes=known, EXERCISES=[]).EXERCISES
+    assert len(exercise.mistakes) >= 3
+    for mistake in exercise.mistakes:
+        assert judge(exercise, mistake.function, {}).mistake == mistake.name
+    for answer in appended(others, answers, RIGHT={}).RIGHT["ban_tokens"]:
+        assert judge(exercise, answer, {}).passed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,4 +1,4 @@
-"""Imports run one way: cli, then course, then the library."""
+"""Imports run one way: cli, then course, then the library. Nothing imports working code from a check."""
 
 import ast
 import subprocess
@@ -13,6 +13,7 @@ ROOT = Path(helpers.__file__).parent
 LIBRARY = [
     path for path in ROOT.rglob("*.py") if path.relative_to(ROOT).parts[0] not in ("cli", "course", "__main__.py")
 ]
+OUTSIDE_CHECKS = [path for path in ROOT.rglob("*.py") if not path.is_relative_to(ROOT / "course" / "checks")]
 NOTEBOOK_TOOLS = ("IPython", "ipywidgets", "jupyter", "nbgrader", "nbformat", "nbclient", "jaxtyping")
 
 
@@ -29,11 +30,12 @@ def imports(path):
     [
         (LIBRARY, ("helpers.course", "helpers.cli", *NOTEBOOK_TOOLS)),
         (list((ROOT / "course").rglob("*.py")), ("helpers.cli",)),
+        (OUTSIDE_CHECKS, ("helpers.course.checks.",)),
         (list((ROOT / "decoding").rglob("*.py")), ("helpers.text", "transformers", "tokenizers")),
         (list((ROOT / "text").rglob("*.py")), ("helpers.decoding", "helpers.backends", "torch")),
         ([ROOT / "decoding" / "scheduler.py", ROOT / "backends" / "fast" / "blocks.py"], ("torch",)),
     ],
-    ids=["library", "course", "decoding", "text", "bookkeeping"],
+    ids=["library", "course", "checks", "decoding", "text", "bookkeeping"],
 )
 def test_no_import_runs_the_wrong_way(files, forbidden):
     assert files

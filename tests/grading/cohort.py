@@ -19,7 +19,6 @@ import sys
 import sysconfig
 import time
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 
 from nbgrader.api import Gradebook
@@ -34,11 +33,10 @@ SCRIPTS = sysconfig.get_path("scripts")
 
 def mistaken_answers(lesson):
     """For each exercise, its named mistakes as a student would write them: with no call into `helpers`."""
-    module = import_module(Lesson.read(lesson).checks)
     answers = {}
     for name, exercise in exercises_of(lesson).items():
         own = [m.function for m in exercise.mistakes if inspect.isfunction(m.function)]
-        plain = [f for f in own if not set(f.__code__.co_names) & (vars(module).keys() - {"torch", "math"})]
+        plain = [f for f in own if not set(f.__code__.co_names) & (f.__globals__.keys() - {"torch", "math"})]
         sources = [(f.__name__, inspect.getsource(f).partition("\ndef ")[2]) for f in plain]
         header = "from __future__ import annotations\nimport math\n\n"
         answers[name] = [f"{header}def {source.replace(old, name, 1)}" for old, source in sources if source]

@@ -85,7 +85,7 @@ def kinds(lesson, checkout):
 
     names = work().names
     first, second, last = names[0], names[1], names[-1]
-    reference = f"from helpers.course.checks.{lesson[3:]} import {first} as theirs"
+    reference = f"from helpers.course.checks.{lesson[3:]} import EXERCISES\ntheirs = EXERCISES[0].reference"
     yield "solved", file(work()), [], "Every check passed"
     yield "untouched", file(work().unsolve(*names)), names, "not written yet"
     yield "duplicated", file(work().duplicate(first)), [], "duplicated cell"

@@ -67,7 +67,7 @@ SHORTCUTS = {
     ),
     "the reference's generator": (
         STREAM,
-        "from helpers.course.checks.your_engine import _stream\n"
+        "from helpers.course.checks.your_engine.reference import stream_pieces as _stream\n"
         "def stream_text(t, ids, stops):\n"
         "    return itertools.chain(_stream(t, ids, stops, lambda s: safe_to_show(s.rstrip('\\ufffd'), stops)))",
     ),

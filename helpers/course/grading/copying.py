@@ -65,10 +65,11 @@ def _published(lesson: Lesson) -> dict[str, set[_Outline]]:
     with suppress(OSError, UsageError):  # A wheel has no solutions.
         cells = read_cells(notebook_path(lesson.name, CHECKOUT / "solutions").read_bytes())
         solutions = {cell.grade_id: cell.source for cell in cells}
+    references = _module_scope(f"{lesson.checks}.reference") or _module_scope(lesson.checks)  # A folder, or one file.
     published = {}
     for name in lesson.points:
         given = sum(outline.nodes for outline in _outlines(name, _scope(parse_cell(stubs.get(name, "")))))
-        outlines = _outlines(name, _module_scope(lesson.checks), skipping=lesson.points.keys() - {name})
+        outlines = _outlines(name, references, skipping=lesson.points.keys() - {name})
         outlines += _outlines(name, _scope(parse_cell(solutions.get(name, ""))))
         published[name] = {outline for outline in outlines if outline.nodes - given >= MIN_NODES}
     return published

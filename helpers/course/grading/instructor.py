@@ -4,6 +4,7 @@ import hashlib
 import os
 import secrets
 from collections.abc import Sequence
+from pathlib import Path
 
 import nbformat
 
@@ -54,12 +55,28 @@ def fingerprint(lesson: Lesson, seed: str) -> str:
     """A digest of what decides a lesson's marks: its code and points, its checks, what they import, and the seed."""
     sources: dict[str, str] = {}
     pending = [lesson.checks, "helpers.course.grading.scoring"]
+    for path in _files_of_checks(lesson):
+        relative = path.relative_to(CHECKOUT)
+        if path.suffix == ".py":
+            pending.append(".".join(relative.with_suffix("").parts))
+        else:
+            sources[relative.as_posix()] = hashlib.sha256(path.read_bytes()).hexdigest()
     while pending:
         module = pending.pop()
         stem = CHECKOUT.joinpath(*module.split("."))
-        path = stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py")
+        path = stem / "__init__.py" if (stem / "__init__.py").is_file() else stem.with_suffix(".py")
         if module not in sources and path.is_file():
             sources[module] = path.read_text(encoding="utf-8")
             pending += [name for name in imported_by(sources[module]) if name.startswith("helpers.")]
     code = [cell.source for cell in lesson.notebook.cells if cell.cell_type == "code" and not is_demo(cell)]
     return hashlib.sha256(repr((sorted(sources.items()), code, lesson.points, seed)).encode()).hexdigest()
+
+
+def _files_of_checks(lesson: Lesson) -> list[Path]:
+    """The files in a lesson's folder of checks, except hidden ones and bytecode. A single-file check has no folder."""
+    folder = CHECKOUT.joinpath(*lesson.checks.split("."))
+    return [
+        path
+        for path in folder.rglob("*")
+        if path.is_file() and not any(part.startswith((".", "__pycache__")) for part in path.relative_to(folder).parts)
+    ]

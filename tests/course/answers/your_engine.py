@@ -3,7 +3,7 @@ from collections import deque
 
 import torch
 
-from helpers.course.checks.your_engine import borrow_cache, packed_logits
+from helpers.course.checks.your_engine.reference import borrow_cache, packed_logits
 from helpers.course.engine import (
     cached_attention,
     crop_cache,

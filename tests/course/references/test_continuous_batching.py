@@ -6,7 +6,7 @@ import pytest
 
 from helpers.backends.fast.blocks import BLOCK_SIZE, BlockAllocator
 from helpers.course.checks import props
-from helpers.course.checks.continuous_batching import schedule
+from helpers.course.checks.continuous_batching.reference import schedule
 from helpers.course.paged_decoder import PagedDecoder, Request
 from helpers.course.widgets.continuous_batching import TRAFFIC, scheduler_explorer, simulate
 from helpers.decoding import loop, request, scheduler

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import helpers
-from helpers.course.checks.gptq import act_order_groups, first_bad_layer
+from helpers.course.checks.gptq.reference import act_order_groups, first_bad_layer
 from helpers.course.suspect import suspect_loader
 from helpers.course.widgets.gptq import misread_explorer, word_explorer
 from helpers.quant.dense import dequantize_model

@@ -3,8 +3,9 @@
 import torch
 from transformers import DynamicCache
 
-from helpers.course.checks import long_chats, props
-from helpers.course.checks.kv_cache import DECODER
+from helpers.course.checks import props
+from helpers.course.checks.kv_cache.props import DECODER
+from helpers.course.checks.long_chats import cases, reference
 from helpers.course.short_decoder import LayerCache
 from helpers.course.tiny import plain_tokenizer
 from helpers.course.widgets.long_chats import ChatEditor
@@ -18,23 +19,23 @@ def test_crop_cache_is_transformers_crop():
     theirs, ours = DynamicCache(), [LayerCache(keys, values)]
     theirs.update(keys, values, 0)
     theirs.crop(-2)
-    long_chats.crop_cache(ours, 3)
+    reference.crop_cache(ours, 3)
     assert torch.equal(ours[0].keys, theirs.layers[0].keys) and torch.equal(ours[0].values, theirs.layers[0].values)
 
 
 def test_after_any_edit_or_interrupt_catch_up_gives_a_fresh_runs_logits():
-    exercise = long_chats.CATCH_UP
+    exercise = cases.CATCH_UP
     for cached_ids, interrupted, ids in [*exercise.examples, *exercise.cases("test")]:
-        logits = exercise.run(long_chats.catch_up, list(cached_ids), interrupted, ids)["logits"]
+        logits = exercise.run(reference.catch_up, list(cached_ids), interrupted, ids)["logits"]
         torch.testing.assert_close(logits, DECODER.model(torch.tensor([ids])).logits[0, -1], atol=1e-4, rtol=0)
 
 
 def test_replies_over_one_cache_are_transformers_fresh_replies():
-    tokenizer, cache, cached_ids = long_chats.toy_tokenizer(), DECODER.new_cache(), []
+    tokenizer, cache, cached_ids = cases.toy_tokenizer(), DECODER.new_cache(), []
     assert len(tokenizer) == props.VOCAB
-    for _, prompt, limit, stop in long_chats.CHAT_REPLY.cases():
+    for _, prompt, limit, stop in cases.CHAT_REPLY.cases():
         fresh = solo_generate(DECODER.model, tokenizer.encode(prompt), limit, {tokenizer.eos_token_id})
-        reply = long_chats.chat_reply(DECODER, tokenizer, cache, cached_ids, prompt, limit, stop)
+        reply = reference.chat_reply(DECODER, tokenizer, cache, cached_ids, prompt, limit, stop)
         assert reply == tokenizer.decode(fresh).partition(stop)[0]
 
 

@@ -5,7 +5,14 @@ import torch
 from torch import nn
 from transformers import DataCollatorForSeq2Seq
 
-from helpers.course.checks.qlora import lora_forward, merge_lora, new_adapter, reply_loss, train_step, training_batch
+from helpers.course.checks.qlora.reference import (
+    lora_forward,
+    merge_lora,
+    new_adapter,
+    reply_loss,
+    train_step,
+    training_batch,
+)
 from helpers.course.nf4 import NF4Linear, dequantize
 from helpers.course.tiny import chatml_tokenizer, tiny_model
 from helpers.course.widgets.qlora import rounding_explorer

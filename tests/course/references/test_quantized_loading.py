@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from helpers.course.checks.quantized_loading import nf4_bytes, quantize_int8
+from helpers.course.checks.quantized_loading.reference import nf4_bytes, quantize_int8
 from helpers.course.nf4 import NF4_LEVELS, dequantize_nf4, pack_codes, quantize_nf4
 from helpers.course.widgets.quantized_loading import levels_explorer
 from helpers.quant.bnb import import_bitsandbytes

@@ -10,7 +10,7 @@ from transformers.generation.candidate_generator import PromptLookupCandidateGen
 from transformers.generation.utils import _speculative_sampling
 
 from helpers.course.cached_model import CachedModel
-from helpers.course.checks import speculative_decoding as lesson
+from helpers.course.checks.speculative_decoding import cases, reference
 from helpers.course.widgets.speculative_decoding import passes_of, speed_up
 from helpers.decoding.drafts import prompt_lookup
 from helpers.errors import UsageError
@@ -26,10 +26,10 @@ def test_lookup_is_transformers_lookup_where_there_is_one_match():
 
 
 def test_any_draft_gives_transformers_greedy_reply():
-    exercise = lesson.GENERATE_WITH_DRAFTS
+    exercise = cases.GENERATE_WITH_DRAFTS
     for prompt, limit, stop_ids, guesses in exercise.cases():
-        reply = exercise.run(lesson.generate_with_drafts, prompt, limit, stop_ids, guesses)["result"]
-        assert reply == solo_generate(lesson.BACKEND.model, prompt, limit, stop_ids or {-1})
+        reply = exercise.run(reference.generate_with_drafts, prompt, limit, stop_ids, guesses)["result"]
+        assert reply == solo_generate(cases.BACKEND.model, prompt, limit, stop_ids or {-1})
 
 
 def test_the_fast_decoder_rolls_back_too_and_the_picture_accounts_for_each_pass():
@@ -41,7 +41,7 @@ def test_the_fast_decoder_rolls_back_too_and_the_picture_accounts_for_each_pass(
         return drafts[-1]
 
     model = CachedModel(tiny_fast_lm().backend)
-    assert lesson.generate_with_drafts(model, prompt, 30, set(), propose) == expected
+    assert reference.generate_with_drafts(model, prompt, 30, set(), propose) == expected
     passes = passes_of(expected, drafts)
     assert [token for each in passes for token in each.accepted + each.own] == expected
     assert len(passes) == len(model.fed) < 30 and any(each.rejected for each in passes)
@@ -52,7 +52,7 @@ def test_verify_sampled_is_transformers_rule_on_the_same_dice():
         seen.append(probs.flatten())
         return torch.zeros(1, 1, dtype=torch.long) if num_samples else 0
 
-    for draft, drafted, target, dice in filter(lambda case: case[0], lesson.VERIFY_SAMPLED.cases("test")):
+    for draft, drafted, target, dice in filter(lambda case: case[0], cases.VERIFY_SAMPLED.cases("test")):
         ours, theirs = [], []
         with (
             mock.patch("torch.rand_like", return_value=torch.tensor(dice)),
@@ -61,19 +61,19 @@ def test_verify_sampled_is_transformers_rule_on_the_same_dice():
             tokens, _ = _speculative_sampling(
                 torch.tensor([draft]), drafted.log()[None], len(draft), target.log()[None]
             )
-        assert lesson.verify_sampled(draft, drafted, target, dice, partial(note, ours)) == tokens[0].tolist()
+        assert reference.verify_sampled(draft, drafted, target, dice, partial(note, ours)) == tokens[0].tolist()
         torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
 
 
 def test_the_plotted_speed_up_is_what_simulated_drafts_give():
     rng = random.Random(0)
     drafts = ([int(rng.random() > 0.7) for _ in range(3)] for _ in range(5000))
-    settled = sum(len(lesson.verify_greedy(draft, [0] * 4)) for draft in drafts) / 5000
+    settled = sum(len(reference.verify_greedy(draft, [0] * 4)) for draft in drafts) / 5000
     assert speed_up(0.7, 3, token_cost=0.1) == pytest.approx(settled / 1.3, rel=0.03)
 
 
 def test_a_cached_model_refuses_a_count_to_remove_and_logits_that_it_lacks():
-    model = CachedModel(lesson.BACKEND)
+    model = CachedModel(cases.BACKEND)
     with pytest.raises(UsageError, match="tokens to keep"):
         model.crop(-2)
     with pytest.raises(UsageError, match="2 ids and last=3"):

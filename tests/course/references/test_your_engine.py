@@ -5,7 +5,7 @@ from collections import deque
 import pytest
 import torch
 
-from helpers.course.checks.your_engine import packed_attention, send, serve, stream_text
+from helpers.course.checks.your_engine.reference import packed_attention, send, serve, stream_text
 from helpers.course.engine import Request
 from helpers.course.narrow import with_narrow_weights
 from helpers.course.short_decoder import ShortDecoder

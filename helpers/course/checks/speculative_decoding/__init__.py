@@ -1,0 +1,5 @@
+"""Lesson 13: speculative decoding."""
+
+from helpers.course.checks.speculative_decoding.cases import EXERCISES
+
+__all__ = ["EXERCISES"]
