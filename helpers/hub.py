@@ -1,23 +1,29 @@
 """Finding a checkpoint, on disk or on the Hugging Face Hub, and saying why not."""
 
+import errno
 import logging
 import os
-import time
+import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import lru_cache
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-from unittest.mock import patch
 
-from huggingface_hub import constants, errors, get_session, hf_hub_download, hf_hub_url, snapshot_download
+from huggingface_hub import constants, errors, hf_hub_download, snapshot_download, try_to_load_from_cache
 from safetensors import SafetensorError
 
 from helpers.errors import UsageError
+from helpers.outages import offline_during_outage, outage_after_failure, status_of
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DISK_CURES = {
+    errno.ENOSPC: "free some space",
+    errno.EDQUOT: "free some space",
+    errno.EACCES: "make that folder writable",
+    errno.EROFS: "make that folder writable",
+}
 
 
 def course_model() -> str:
@@ -27,13 +33,15 @@ def course_model() -> str:
 
 def find_file(name: str, filename: str) -> Path | None:
     """One small file of a folder or a Hub repository, if it has that file and can be reached."""
-    if Path(name).is_dir():
+    if Path(name).exists():
         return Path(name, filename) if Path(name, filename).is_file() else None
-    try:
-        with quietly(), _offline_if_unreachable(name):
+    with explaining_failures(name), quietly():
+        try:
             return Path(hf_hub_download(name, filename))
-    except (OSError, ValueError, errors.EntryNotFoundError):
-        return None
+        except (OSError, ValueError, errors.EntryNotFoundError) as error:
+            if _struck_a_download(error):  # The file exists, so going on without it would load something else.
+                raise
+            return None
 
 
 def fetch_folder(name: str, patterns: list[str]) -> Path:
@@ -84,63 +92,84 @@ def quietly() -> Iterator[None]:
 def explaining_failures(name: str) -> Iterator[None]:
     """Turn what transformers and the Hub raise about a checkpoint into one sentence."""
     try:
-        with _offline_if_unreachable(name):
+        with offline_during_outage(name):
             yield
     except UsageError:
         raise
     except SafetensorError as error:
         cure = "copy or save it again" if Path(name).is_dir() else f"run `hf download {name} --force-download`"
         raise UsageError(f"A safetensors file of {name} is cut short or damaged ({error}); {cure}.") from error
-    except (OSError, ValueError, errors.StrictDataclassError) as error:
+    except Exception as error:
+        is_about_files = isinstance(error, OSError | ValueError | errors.StrictDataclassError)
+        if not is_about_files and not _struck_a_download(error):
+            raise
         raise UsageError(_explain(name, error)) from error
 
 
-def _offline_if_unreachable(name: str) -> AbstractContextManager[object]:
-    """With no network the Hub's client retries each file for 23 seconds, even one that it has cached."""
-    if constants.HF_HUB_OFFLINE or Path(name).exists() or _hub_answers(period=int(time.monotonic() // 15)):
-        return nullcontext()
-    return patch.object(constants, "HF_HUB_OFFLINE", True)
-
-
-@lru_cache(maxsize=1)
-def _hub_answers(period: int) -> bool:
-    """Ask once in each `period` of time. Any reply will do."""
-    try:
-        get_session().head(hf_hub_url(DEFAULT_MODEL, "config.json"), timeout=5, follow_redirects=False)
-    except Exception:  # Each release of the client has its own HTTP library, and so its own errors.
-        return False
-    return True
-
-
 def _explain(name: str, error: BaseException) -> str:
-    causes = [error]
-    while cause := causes[-1].__cause__ or causes[-1].__context__:
-        causes.append(cause)
+    causes = _causes(error)
 
     def caused_by(*kinds: type[BaseException]) -> bool:
         return any(isinstance(cause, kinds) for cause in causes)
 
-    reason = str(error).strip().partition("\n")[0].rstrip(".")
+    reason = _first_line(error)
+    not_downloaded = why_not_downloaded(name, reason)
     if Path(name).is_dir():
         return f"The folder {name} can't be loaded ({reason}); pass one written by save_pretrained, with its tokenizer."
     if caused_by(errors.GatedRepoError):
         return f"{name} is gated; accept its licence at https://huggingface.co/{name}, then run `hf auth login`."
     if caused_by(errors.HFValidationError):
         return f"{name} is neither a folder nor a Hub name; check the path, or pass a name such as {DEFAULT_MODEL}."
-    if caused_by(errors.RepositoryNotFoundError) or _refused(causes):
+    if caused_by(errors.RepositoryNotFoundError) or {401, 403, 404} & set(map(status_of, causes)):
         return (
             f"{name} is not a folder here, nor a model that the Hub will serve you; "
             "check the spelling, and if it is gated or private, get access and run `hf auth login`."
         )
-    if caused_by(errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, ConnectionError):
-        cure = "unset HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else "connect once to download it"
+    for number, cure in DISK_CURES.items():
+        if any(os.strerror(number) in str(cause) for cause in causes):  # By its text, since Xet's errors have no errno.
+            return (
+                f"{name} can't be saved in {constants.HF_HUB_CACHE} ({os.strerror(number)}); "
+                f"{cure}, or set HF_HUB_CACHE to another folder, and try again."
+            )
+    if _struck_a_download(error):
         return (
-            f"{name} is not on this machine and the Hub can't be reached; {cure}, or pass a folder that holds it "
-            "(the exercises and their checks need no model)."
+            f"The download of {name} was cut short ({_first_line(causes[-1])}); try again. "
+            "The files that arrived whole are kept."
         )
+    if not_downloaded:
+        return not_downloaded
+    if caused_by(errors.LocalEntryNotFoundError, ConnectionError):
+        return f"The Hub failed to send a file of {name}; try again."
     return f"{name} can't be loaded ({reason}); pass a causal language model in transformers' format."
 
 
-def _refused(causes: list[BaseException]) -> bool:
-    statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
-    return bool(statuses & {401, 403, 404})
+def why_not_downloaded(name: str, reason: str) -> str | None:
+    """If an outage can explain why `name` doesn't load, say so. `reason` is what the loader complained of."""
+    outage = outage_after_failure(name)
+    if outage is None:
+        return None
+    if isinstance(try_to_load_from_cache(name, "config.json"), str):
+        state = f"may be only partly downloaded ({reason}),"
+    else:
+        state = "is not on this machine"
+    return (
+        f"{name} {state} and {outage.cause}; {outage.cure}, or pass a folder that holds it "
+        "(the exercises and their checks need no model)."
+    )
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    causes = [error]
+    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+        causes.append(cause)
+    return causes
+
+
+def _struck_a_download(error: BaseException) -> bool:
+    """Go by where an error was raised: its type depends on the client's HTTP library, and on whether Xet is used."""
+    frames = (frame for cause in _causes(error) for frame, _ in traceback.walk_tb(cause.__traceback__))
+    return any(frame.f_code.co_name in ("http_get", "xet_get") for frame in frames)
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".: ") or type(error).__name__

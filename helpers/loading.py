@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from helpers.checkpoint import Checkpoint, Name, as_name
 from helpers.errors import UsageError, blaming
-from helpers.hub import explaining_failures, fetch_folder, quietly
+from helpers.hub import explaining_failures, fetch_folder, find_file, quietly, why_not_downloaded
 from helpers.language_model import LanguageModel
 from helpers.quant import bnb, lora
 from helpers.quant.dense import dequantize_model
@@ -105,7 +105,10 @@ def load_tokenizer(name: str) -> Any:
     with explaining_failures(name), quietly():
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if not tokenizer.encode("a", add_special_tokens=False):  # From a config alone, transformers makes an empty one.
-        raise UsageError(f"{name} holds no tokenizer; save one there with tokenizer.save_pretrained.")
+        raise UsageError(
+            why_not_downloaded(name, "it has no tokenizer")
+            or f"{name} holds no tokenizer; save one there with tokenizer.save_pretrained."
+        )
     return tokenizer
 
 
@@ -132,6 +135,7 @@ def _check_pairing(checkpoint: Checkpoint, quant: str | None, fast: bool) -> Non
 
 def _from_pretrained(checkpoint: Checkpoint, quant: str | None, device_map: Any, dtype: Any) -> Any:
     name, uses_bnb = checkpoint.name, quant is not None or checkpoint.quantized == "bitsandbytes"
+    find_file(name, "generation_config.json")  # If this download is cut, transformers loads without the end tokens.
     try:
         with explaining_failures(name), quietly(), bnb.quantizable(checkpoint.config) if uses_bnb else nullcontext():
             model, loaded = AutoModelForCausalLM.from_pretrained(

@@ -202,19 +202,6 @@ def test_offline_the_cache_serves_models_adapters_and_gptq(base, cache, tmp_path
     assert error_from_expected(helpers.load_gptq(cache(CHECKPOINTS / W4, "some/gptq"), "fp32"), W4) < 1e-2
 
 
-def test_with_the_network_down_nothing_is_retried(base, cache, monkeypatch):
-    def unreachable():
-        raise ConnectionError
-
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(hub, "get_session", unreachable)
-    monkeypatch.setattr(hub, "_hub_answers", hub._hub_answers.__wrapped__)
-    monkeypatch.setattr("socket.getaddrinfo", lambda *_, **__: pytest.fail("The Hub was asked again"))
-    assert "can't be reached; connect once" in refusal("some/model")
-    assert helpers.load(cache(base, "some/model")).generate(["Hello"], 1)[0].prompt_tokens
-    assert not constants.HF_HUB_OFFLINE
-
-
 @pytest.mark.parametrize(
     ("kind", "cure"), [(errors.GatedRepoError, "accept its licence"), (errors.RepositoryNotFoundError, "the spelling")]
 )
