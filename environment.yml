@@ -8,4 +8,4 @@ dependencies:
   - pip
   - pip:
       - -c constraints.txt
-      - -e .[test]
+      - -e .
