@@ -1,5 +1,8 @@
 """The decoder's step, through torch.export and AOTInductor."""
 
+import os
+import shutil
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +16,9 @@ from helpers.backends.fast.build import find_compiler
 from helpers.backends.fast.decoder import Decoder, empty_pool
 from helpers.backends.fast.graphs import bucket_of_blocks
 from helpers.backends.fast.ops import TorchOps
+from helpers.errors import UsageError
+
+WINDOWS_COMPILERS = ("cl", "clang-cl", "icx-cl")
 
 
 class ExportableStep(nn.Module):
@@ -48,10 +54,25 @@ def trace_step(decoder: Decoder, max_length: int) -> ExportedProgram:
         return torch.export.export(module, (weights, pool, batch), dynamic_shapes=open_sizes, strict=False)
 
 
+def inductor_compiler() -> str:
+    """The C++ compiler for Inductor. On Windows, Inductor runs CXX or else `cl`, always with MSVC's flags."""
+    if sys.platform != "win32":
+        return find_compiler()
+    name = os.environ.get("CXX", "cl")
+    if Path(name).stem.lower() not in WINDOWS_COMPILERS:
+        raise UsageError(f"CXX is {name}, and on Windows torch compiles only with MSVC's flags; unset CXX to use `cl`.")
+    if (found := shutil.which(name)) is None:
+        raise UsageError(
+            f"On Windows torch compiles with MSVC, and `{name}` is not on the PATH; install the Visual Studio Build "
+            'Tools, and start again from their "x64 Native Tools Command Prompt".'
+        )
+    return found
+
+
 def compile_step(program: ExportedProgram, path: Path) -> None:
     options = {
         "cpp.dynamic_threads": True,  # Or the package would keep the thread count of the exporting process.
-        "cpp.cxx": (find_compiler(),),  # On Linux, Inductor would look only for g++.
+        "cpp.cxx": (inductor_compiler(),),  # On Linux, Inductor would look only for g++.
     }
     with torch.no_grad():
         torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=options)

@@ -1,24 +1,33 @@
 """What the demos that really compile share."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from helpers.backends.fast.build import find_compiler
+from helpers.backends.compiling import inductor_compiler
 from helpers.course import demo
 from helpers.errors import UsageError
 from helpers.hub import quietly
 
 
-def has_compiler(otherwise: str) -> bool:
-    """Is there a C++ compiler? If not, say how to get one, and what the lesson does `otherwise`."""
+def has_inductor(otherwise: str) -> bool:
+    """Can Inductor compile here? If not, say how to get its compiler, and what the lesson does `otherwise`."""
     from torch._inductor import config
 
     try:
-        config.cpp.cxx = (None, find_compiler())  # On Linux, Inductor would look only for g++.
+        config.cpp.cxx = (None, inductor_compiler())  # On Linux, Inductor would look only for g++.
     except UsageError as error:
         print(f"{error}\n{otherwise}")
         return False
     return True
+
+
+def has_compiler(otherwise: str) -> bool:
+    """`has_inductor`, for a demo that may build the native ops too. Those take g++'s flags, and MSVC doesn't."""
+    if sys.platform == "win32":
+        print(f"The native ops don't build on Windows; run the course in WSL to have them.\n{otherwise}")
+        return False
+    return has_inductor(otherwise)
 
 
 @contextmanager
