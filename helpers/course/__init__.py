@@ -7,7 +7,9 @@ if TYPE_CHECKING:
 
 
 def checker(lesson: str) -> "Checker":
-    """Return the `check` function of a lesson, such as "02_batching"."""
+    """Return the `check` function of a lesson, such as "02_batching". A lesson's setup cell calls this."""
     from helpers.course.checking.checker import Checker
+    from helpers.course.notebook import guide_learner
 
+    guide_learner(lesson)
     return Checker(lesson)

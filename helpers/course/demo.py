@@ -14,7 +14,7 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 
 import helpers
-from helpers.course.notice import Notice
+from helpers.course.notebook.guide import NoModel
 from helpers.errors import UsageError
 from helpers.hub import course_model
 
@@ -51,13 +51,13 @@ def working(title: str) -> Iterator[None]:
 
 
 def load(name: str = MODEL, **options: Any) -> Any:
-    """`helpers.load`, with a failure shown as a message."""
+    """`helpers.load`, with a failure shown as a message. For a learner, Run All goes on after that message."""
     transformers.logging.set_verbosity_error()
     try:
         with working(f"Loading {PurePath(name).name}"):
             return helpers.load(name, **options)
     except UsageError as error:
-        raise Notice(f"{error}\nUntil then, skip the cells that use the model, and run the others by hand.") from None
+        raise NoModel(str(error)) from None
 
 
 def load_model(name: str = MODEL) -> tuple[Any, Any]:

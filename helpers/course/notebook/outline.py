@@ -1,0 +1,76 @@
+"""A lesson's code cells: where each one stands, and which others it needs."""
+
+import json
+import re
+from collections.abc import Collection, Container
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from helpers.course.lessons import notebook_path
+from helpers.course.notebook.names import Names
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    id: str
+    source: str
+    heading: str  # The nearest one above the cell, as the page shows it.
+    exercise: str | None  # What the cell answers, if it is an answer cell.
+    is_demo: bool
+    names: Names
+
+    @property
+    def is_setup(self) -> bool:
+        return "check" in self.names.defined
+
+
+@dataclass(frozen=True)
+class Outline:
+    cells: list[Cell]
+
+    @classmethod
+    def of(cls, lesson: str) -> Self:
+        """The lesson as the learner was given it."""
+        cells, heading = [], ""
+        for cell in read_cells(notebook_path(lesson)):
+            source, metadata = cell["source"], cell["metadata"]
+            if cell["cell_type"] == "markdown":
+                prose = re.sub(r"```.*?```", "", source, flags=re.DOTALL)
+                heading = [heading, *re.findall(r"^#+ (.+)", prose, flags=re.MULTILINE)][-1].replace("`", "")
+            elif cell["cell_type"] == "code":
+                grading = metadata.get("nbgrader", {})
+                exercise = grading["grade_id"] if grading.get("solution") else None
+                is_demo = "skip-execution" in metadata.get("tags", [])
+                cells.append(Cell(cell["id"], source, heading, exercise, is_demo, Names.of(source)))
+        return cls(cells)
+
+    def find(self, cell_id: str | None, source: str) -> Cell | None:
+        """The cell that is running. JupyterLab sends a cell's id with its code, and some other editors don't."""
+        return next((cell for cell in self.cells if cell.id == cell_id or cell.source == source.strip()), None)
+
+    def definer(self, name: str, above: Cell | None = None) -> Cell | None:
+        """The nearest cell above `above` that defines `name`. With no `above`, the first such cell in the lesson."""
+        cells = reversed(self.cells[: self.cells.index(above)]) if above else self.cells
+        return next((cell for cell in cells if name in cell.names.defined), None)
+
+    def to_run(self, names: Collection[str], above: Cell | None, defined: Container[str]) -> list[Cell]:
+        """The cells that would define `names`, and the cells that those need in turn, from the top down."""
+        found: set[Cell] = set()
+        pending = [(name, above) for name in names]
+        while pending:
+            name, user = pending.pop()
+            cell = None if name in defined else self.definer(name, user)
+            if cell and cell not in found:
+                found.add(cell)
+                pending += [(needed, cell) for needed in cell.names.needed]
+        return [cell for cell in self.cells if cell in found]
+
+
+def read_cells(path: Path) -> list[dict[str, Any]]:
+    """A notebook's cells, each with its source as one string. A file that is missing or damaged has none."""
+    try:
+        cells = json.loads(path.read_bytes())["cells"]
+        return [cell | {"source": "".join(cell["source"])} for cell in cells]
+    except (OSError, ValueError, LookupError, TypeError):
+        return []
