@@ -1,12 +1,14 @@
 """The form of the lessons, and that notebooks/ is what nbgrader makes of solutions/."""
 
+import ast
 import re
 
 import nbformat
 import pytest
 
 from helpers.course.checking.checker import exercises_of
-from helpers.course.lessons import CHECKOUT, RELEASED, lesson_names, notebook_path, solutions_folder
+from helpers.course.lessons import CHECKOUT, RELEASED, START_PAGE, lesson_names, notebook_path, solutions_folder
+from helpers.course.notebook.names import Names
 from helpers.course.publishing import learner_version
 
 SOLUTIONS = solutions_folder()
@@ -78,6 +80,58 @@ def test_the_first_cell_says_how_to_install_the_course(lesson):
 def test_a_lesson_ends_with_what_lies_beyond_it_and_links_to_the_next(lesson):
     ending, later = cells(lesson)[-1].source, [name for name in lesson_names(SOLUTIONS) if name > lesson]
     assert "## Beyond this lesson" in ending and "**Read next:**" in ending
-    assert re.findall(r"\]\(\.\./(\S+)\)", ending)[:1] == [f"{name}/{name}.ipynb" for name in later[:1]]
-    for path in re.findall(r"`((?:helpers|docs)/\S+)`", ending):
-        assert (CHECKOUT / path).exists()
+    assert re.findall(r"\]\(\.\./(\d\S+/\S+)\)", ending)[:1] == [f"{name}/{name}.ipynb" for name in later[:1]]
+    assert f"[the start page](../{START_PAGE})" in ending
+
+
+@every_lesson
+def test_every_source_file_that_a_lesson_names_is_a_link_to_that_file(lesson):
+    text = "\n".join(cell.source for cell in cells(lesson) if cell.cell_type == "markdown")
+    linked = re.findall(r"\[`(helpers/\S+)`\]\(\.\./\.\./\1\)", text)
+    assert re.findall(r"`(\S+\.(?:py|md|cpp|h))`", text) == linked != []
+    assert [path for path in linked if not (CHECKOUT / path).is_file()] == []
+
+
+@every_lesson
+def test_no_lesson_gives_a_command_that_needs_the_clones_folder(lesson):
+    assert [cell.id for cell in cells(lesson, RELEASED) if "course.py" in cell.source] == []
+
+
+@every_lesson
+def test_text_diagrams_fit_a_small_window(lesson):
+    for cell in cells(lesson):
+        for diagram in re.findall(r"```text\n(.*?)```", cell.source, flags=re.DOTALL):
+            assert max(map(len, diagram.splitlines())) <= 70, cell.id
+
+
+def rebound_names(sources):
+    """The names that two cells assign, though a function or a third cell looks them up later."""
+    every = [Names.of(source) for source in sources]
+    looked_up = set().union(*(names.inputs | names.in_functions for names in every))
+    assigned = [names.defined - imported(source) for names, source in zip(every, sources, strict=True)]
+    imports = set().union(*map(imported, sources))  # Two cells may import the same thing.
+    return {name for name in looked_up if sum(name in names for names in assigned) + (name in imports) > 1}
+
+
+def imported(source):
+    statements = [node for node in ast.parse(source).body if isinstance(node, ast.Import | ast.ImportFrom)]
+    return Names.of(ast.unparse(ast.Module(statements, []))).defined
+
+
+@pytest.mark.parametrize(
+    ("sources", "expected"),
+    [
+        (["chats = {}\ndef talk(): return chats", "chats = []"], {"chats"}),
+        (["ids = [1]", "for ids in []: pass", "print([x for x in range(2) if ids])"], {"ids"}),
+        (["from math import floor\nf = lambda: floor(1)", "floor = 0"], {"floor"}),
+        (["import time\nmine = 1\nprint(mine)", "import time\nmine = 2\ndef f(): return time"], set()),
+    ],
+)
+def test_a_rebound_name_is_found(sources, expected):
+    assert rebound_names(sources) == expected
+
+
+@every_lesson
+def test_no_cell_rebinds_a_name_that_another_cell_or_a_function_needs(lesson):
+    """Learners run demos again and out of order, and call a demo's functions from cells of their own."""
+    assert rebound_names([cell.source for cell in cells(lesson) if cell.cell_type == "code"]) == set()
