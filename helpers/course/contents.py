@@ -3,9 +3,12 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path, PurePath
 from typing import Self
+from urllib.parse import quote
 
 from helpers.course.grading.lesson import Lesson
+from helpers.course.lessons import notebook_path
 
 PROBLEMS = {
     "Batched chat with Llama 3.1 fails for want of a pad token": ["02", "03", "11"],
@@ -24,21 +27,28 @@ class Entry:
     title: str
     time: str
     going_further: bool
+    path: PurePath | None
+    """Where its notebook is, from the folder of the page. With None, the entry has no link."""
 
     @classmethod
     def of(cls, lesson: Lesson) -> Self:
         opening = lesson.notebook.cells[0].source
         stated = re.search(r"(\d+) minutes", opening)
         time = f"{stated[1]} min" if stated else ""
-        return cls(lesson.name, opening.partition("\n")[0].lstrip("# "), time, "Going further" in opening)
+        title = opening.partition("\n")[0].lstrip("# ")
+        return cls(lesson.name, title, time, "Going further" in opening, notebook_path(lesson.name, Path()))
 
     @property
     def link(self) -> str:
-        return f"[{self.title}]({self.lesson}/{self.lesson}.ipynb)"
+        return f"[{self.title}]({link_to(self.path)})" if self.path else self.title
 
     @property
     def row(self) -> str:
         return f"| {self.link}{' *(going further)*' * self.going_further} | {self.time} |"
+
+
+def link_to(path: PurePath) -> str:
+    return quote(path.as_posix(), errors="replace")
 
 
 def problems(entries: Collection[Entry]) -> str:

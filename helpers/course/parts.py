@@ -8,10 +8,11 @@ from typing import Any
 from helpers.course.checking.checker import Checker
 from helpers.course.definitions import define
 from helpers.course.grading.lesson import hidden_line
-from helpers.course.lessons import lesson_names
+from helpers.course.grading.scoring import Mark
 from helpers.course.notice import Notice
-from helpers.course.progress import NOT_FOUND, Standing, standings
+from helpers.course.progress import NOT_FOUND, Standing, survey
 from helpers.course.widgets.page import chip, join, paragraph, table
+from helpers.course.workspace import working_folder
 from helpers.errors import UsageError
 
 WANTED = {
@@ -73,11 +74,12 @@ class Parts:
 
 def gather_parts(folder: str | Path = "..") -> Parts:
     """Take each part from the notebooks saved in `folder` if it earns its points there, and otherwise the reference."""
+    if folder == "..":  # The lesson's own notebook may have been moved up or down.
+        folder = working_folder() or folder
     try:
-        found = standings(Path(folder), [lesson for lesson in WANTED if lesson in lesson_names()])
+        by_lesson = {standing.lesson.name: standing for standing in survey(Path(folder), only=WANTED).standings}
     except UsageError as error:
         raise Notice(str(error)) from None
-    by_lesson = {standing.lesson.name: standing for standing in found}
     parts = {name: _part(lesson, name, by_lesson.get(lesson)) for lesson, names in WANTED.items() for name in names}
     return Parts(parts, Path(folder))
 
@@ -86,14 +88,23 @@ def _part(lesson: str, name: str, standing: Standing | None) -> Part:
     check = Checker(lesson)
     if standing is None:
         return Part(lesson, check.exercises[name].reference, "lesson not handed out")
+    if standing.work is None:
+        return Part(lesson, check.exercises[name].reference, standing.status(name))
     passed = [other for other in WANTED[lesson] if standing.status(other) == "passed"]
-    tested_at = max((index for index, cell in enumerate(standing.code) if hidden_line(name) in cell), default=0)
-    for code in (standing.code[:tested_at], standing.code):  # As in grading, a helper may stand below its use.
-        namespace = define(passed, code, standing.path.name)
+    cells = standing.work.code
+    tested_at = max((index for index, cell in enumerate(cells) if hidden_line(name) in cell), default=0)
+    for code in (cells[:tested_at], cells):  # As in grading, a helper may stand below its use.
+        namespace = define(passed, code, standing.work.path.name)
         for other in check.exercises.keys() - passed:  # Never called here: it may be a loop that doesn't end.
             namespace.pop(other, None)
         chosen, solved = check.choose([name], namespace)
         if name in solved or name not in passed:
             break
-    status = standing.status(name)
-    return Part(lesson, chosen[name], "" if name in solved else REASONS.get(status, status))
+    return Part(lesson, chosen[name], "" if name in solved else _why_not(standing.marks[name]))
+
+
+def _why_not(mark: Mark) -> str:
+    """A remark opens with its cause, on one line. The start page has the rest."""
+    if mark.remark and mark.status != "passed":
+        return mark.remark.partition("\n")[0]
+    return REASONS.get(mark.status, mark.status)

@@ -2,41 +2,48 @@
 
 import hashlib
 import json
-import subprocess
-import sys
-from collections.abc import Sequence
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from nbformat import NotebookNode
-
+from helpers.course.copies import Copy, all_lessons, find_copies
+from helpers.course.grading import accidents
+from helpers.course.grading.homework import check_apart
 from helpers.course.grading.instructor import fingerprint
-from helpers.course.grading.lesson import Lesson, is_demo
-from helpers.course.grading.reading import read_cells
-from helpers.course.grading.rebuilding import rebuild
-from helpers.course.lessons import notebook_path
-from helpers.errors import UsageError
+from helpers.course.grading.lesson import Lesson
+from helpers.course.grading.scoring import Mark
 
 SCORES = ".scores.json"
 """Spares scoring a notebook twice. It holds nothing that can't be worked out again."""
-TICK_SECONDS = 2
 NOT_FOUND = "notebook not found"
 
 
 @dataclass
 class Standing:
     lesson: Lesson
-    path: Path
-    code: list[str] = field(default_factory=list)
-    """The cells that grading runs. It is empty until the learner has changed one."""
-    statuses: dict[str, str] = field(default_factory=dict)
-    """For each exercise, "passed", "not yet" and so on. It is empty until the notebook has been scored."""
-    problem: str = ""
+    copy: Copy | None
+    """The notebook that counts."""
+    others: list[Copy]
+    marks: dict[str, Mark] = field(default_factory=dict)
+    """By exercise. It is empty until the notebook has been scored."""
+
+    @property
+    def problem(self) -> str:
+        return NOT_FOUND if self.copy is None else "notebook unreadable" if self.copy.problem else ""
+
+    @cached_property
+    def work(self) -> Copy | None:
+        """The notebook that counts, once the learner has changed its code."""
+        if self.copy is None or self.copy.code == Copy(self.copy.path, self.lesson).code:
+            return None
+        return self.copy
 
     def status(self, exercise: str) -> str:
-        return self.problem or self.statuses.get(exercise, "not scored yet" if self.code else "not written yet")
+        if exercise in self.marks:
+            return self.marks[exercise].status
+        return self.problem or ("not scored yet" if self.work else "not written yet")
 
     @property
     def unsolved(self) -> list[str]:
@@ -44,63 +51,60 @@ class Standing:
 
     @property
     def points(self) -> float:
-        return sum(points for exercise, points in self.lesson.points.items() if exercise not in self.unsolved)
+        return sum(mark.points for mark in self.marks.values())
 
 
-def standings(folder: Path, lessons: Sequence[str], scoring: bool = True) -> list[Standing]:
-    """Read each lesson in `folder`. With `scoring`, run those whose code has changed since they were last scored."""
-    found = [_read(Lesson.read(name), folder) for name in lessons]
-    known: dict[str, Any] = {}
-    with suppress(OSError, ValueError, TypeError):
-        known = dict(json.loads((folder / SCORES).read_bytes()))
-    digests = {one.lesson.name: _digest(one) for one in found if one.code}
-    stale = [one for one in found if one.code and digests[one.lesson.name] not in known.get(one.lesson.name, {})]
+@dataclass(frozen=True)
+class Survey:
+    folder: Path
+    standings: list[Standing]
+    strays: dict[Path, str]
+    """The notebooks that are no lesson or can't be read, each with the reason."""
+
+
+def survey(folder: Path, only: Collection[str] | None = None, scoring: bool = True) -> Survey:
+    """Find each lesson in `folder`. With `scoring`, run those whose code has changed since they were last scored."""
+    lessons = all_lessons()
+    found = find_copies(folder, lessons)
+    standings = [
+        Standing(lesson, found.counted.get(lesson.name), [copy for copy in found.others if copy.lesson is lesson])
+        for lesson in lessons
+        if only is None or lesson.name in only
+    ]
+    marks = _marks([standing.work for standing in standings if standing.work], folder / SCORES, scoring)
+    for standing in standings:
+        standing.marks = {mark.exercise: mark for mark in marks.get(standing.lesson.name, [])}
+    return Survey(folder, standings, found.strays)
+
+
+def _marks(copies: list[Copy], cache: Path, scoring: bool) -> dict[str, list[Mark]]:
+    """The marks of each lesson that has been scored as it now stands."""
+    known = _recall(cache)
+    digests = {copy.lesson.name: _digest(copy) for copy in copies}
+    current = {lesson: marks for lesson, (digest, marks) in known.items() if digest == digests.get(lesson)}
+    stale = [copy for copy in copies if copy.lesson.name not in current]
     if stale and scoring:
-        statuses = _score(stale)
-        known |= {name: {digests[name]: statuses[name]} for name in statuses}
-        with suppress(OSError):
-            (folder / SCORES).write_text(json.dumps(known), encoding="utf-8")
-    for one in found:
-        one.statuses = known.get(one.lesson.name, {}).get(digests.get(one.lesson.name), {})
-    return found
+        print(f"Checking your work in {', '.join(copy.lesson.name.partition('_')[0] for copy in stale)} ", end="")
+        current |= check_apart([copy.path for copy in stale], tick=lambda: print(".", end="", flush=True))
+        print()
+        _remember(cache, known | {lesson: (digests[lesson], current[lesson]) for lesson in current.keys() & digests})
+    return current
 
 
-def _read(lesson: Lesson, folder: Path) -> Standing:
-    path = notebook_path(lesson.name, folder)
-    path = path if path.exists() else folder / path.name  # Where an upload to a hosted service lands.
-    try:
-        code = _code(rebuild(lesson, read_cells(path.read_bytes()))[0])
-    except OSError:
-        return Standing(lesson, path, problem=NOT_FOUND)
-    except UsageError:
-        return Standing(lesson, path, problem="notebook unreadable")
-    return Standing(lesson, path, [] if code == _code(rebuild(lesson, [])[0]) else code)
+def _digest(copy: Copy) -> str:
+    remarks = accidents.remarks(copy.lesson, copy.cells, copy.rebuilt)
+    return hashlib.sha256(repr((copy.code, remarks, fingerprint(copy.lesson, seed=""))).encode()).hexdigest()
 
 
-def _code(notebook: NotebookNode) -> list[str]:
-    return [cell.source for cell in notebook.cells if cell.cell_type == "code" and not is_demo(cell)]
+def _recall(cache: Path) -> dict[str, tuple[str, list[Mark]]]:
+    """Each lesson's digest and marks. A file that is damaged, or has another release's layout, holds none."""
+    with suppress(OSError, ValueError, TypeError, LookupError, AttributeError):
+        lessons = json.loads(cache.read_bytes())["lessons"]
+        return {name: (one["digest"], [Mark(**mark) for mark in one["marks"]]) for name, one in lessons.items()}
+    return {}
 
 
-def _digest(standing: Standing) -> str:
-    return hashlib.sha256(repr((standing.code, fingerprint(standing.lesson, seed=""))).encode()).hexdigest()
-
-
-def _score(stale: list[Standing]) -> dict[str, dict[str, str]]:
-    """Run the command itself, so that an answer which loops or crashes can't take this process with it."""
-    print(f"Checking your work in {', '.join(one.lesson.name[:2] for one in stale)} ", end="", flush=True)
-    command = [sys.executable, "-P", "-m", "helpers", "check", "--json", *(str(one.path.absolute()) for one in stale)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, encoding="utf-8") as process:
-        try:
-            while process.returncode is None:
-                print(".", end="", flush=True)
-                with suppress(subprocess.TimeoutExpired):
-                    rows, complaint = process.communicate(timeout=TICK_SECONDS)
-        finally:
-            process.kill()
-    print()
-    if not rows:
-        raise UsageError(f"Your notebooks could not be scored. {complaint.strip()}")
-    statuses: dict[str, dict[str, str]] = {one.lesson.name: {} for one in stale}
-    for row in json.loads(rows):  # A message opens as in "left_pad: not yet."
-        statuses.get(row["lesson"], {})[row["exercise"]] = row["message"].partition(": ")[2].partition(".")[0]
-    return statuses
+def _remember(cache: Path, known: dict[str, tuple[str, list[Mark]]]) -> None:
+    lessons = {name: {"digest": digest, "marks": [*map(asdict, marks)]} for name, (digest, marks) in known.items()}
+    with suppress(OSError):
+        cache.write_text(json.dumps({"lessons": lessons}), encoding="utf-8")

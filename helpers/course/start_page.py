@@ -1,5 +1,6 @@
 """The notebook that JupyterLab opens on: the lessons, the learner's points, and where to go on."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import nbformat
@@ -7,9 +8,10 @@ from IPython.display import Markdown, clear_output
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
 from helpers.course.contents import Entry, problems
-from helpers.course.lessons import START_PAGE, lesson_names
+from helpers.course.lessons import START_PAGE
+from helpers.course.lost_points import lesson_sections, stray_files
 from helpers.course.notice import Notice
-from helpers.course.progress import Standing, standings
+from helpers.course.progress import Standing, Survey, survey
 from helpers.errors import UsageError
 
 INTRODUCTION = """\
@@ -26,42 +28,53 @@ CELL_ID = "start-progress"
 def progress(folder: str | Path = ".") -> Markdown:
     """Score the lessons that are saved in `folder`, and show the page."""
     try:
-        page = overview(standings(Path(folder), lesson_names()))
+        page = overview(survey(Path(folder)))
     except UsageError as error:
         raise Notice(str(error)) from None
     clear_output(wait=True)
     return Markdown(page)
 
 
-def overview(found: list[Standing]) -> str:
-    entries = [Entry.of(one.lesson) for one in found]
-    earned, most = sum(one.points for one in found), sum(sum(one.lesson.points.values()) for one in found)
-    rows = [f"{entry.row} {_points(one)} | {_remark(one)} |" for entry, one in zip(entries, found, strict=True)]
-    lessons = "\n".join(["| Lesson | Time | Points | |", "|:--|--:|--:|:--|", *rows])
-    return f"**{earned:g} of {most:g} points.** {_where_next(found)}\n\n{lessons}\n\n{problems(entries)}"
+def overview(found: Survey) -> str:
+    standings = found.standings
+    entries = [_entry(one, found.folder) for one in standings]
+    earned, most = sum(one.points for one in standings), sum(sum(one.lesson.points.values()) for one in standings)
+    rows = [f"{entry.row} {_points(one)} | {_remark(one)} |" for entry, one in zip(entries, standings, strict=True)]
+    parts = [
+        f"**{earned:g} of {most:g} points.** {_where_next(standings, entries)}",
+        lesson_sections(found),
+        "\n".join(["| Lesson | Time | Points | |", "|:--|--:|--:|:--|", *rows]),
+        stray_files(found),
+        problems(entries),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def _entry(standing: Standing, folder: Path) -> Entry:
+    return replace(Entry.of(standing.lesson), path=standing.copy.path.relative_to(folder) if standing.copy else None)
 
 
 def _points(standing: Standing) -> str:
-    unknown = standing.problem or (standing.code and not standing.statuses)
+    unknown = standing.problem or (standing.work and not standing.marks)
     return f"{'?' if unknown else f'{standing.points:g}'} of {sum(standing.lesson.points.values()):g}"
 
 
 def _remark(standing: Standing) -> str:
     if not standing.unsolved:
         return "done"
-    if standing.problem or not standing.statuses:
-        return standing.problem or ("changed: run the cell" if standing.code else "")
+    if standing.problem or not standing.marks:
+        return standing.problem or ("changed: run the cell" if standing.work else "")
     return f"next: `{standing.unsolved[0]}`"
 
 
-def _where_next(found: list[Standing]) -> str:
+def _where_next(standings: list[Standing], entries: list[Entry]) -> str:
     """The lesson that was saved last, or else the first unfinished one after it."""
-    begun = [index for index, one in enumerate(found) if one.code]
-    latest = max(begun, key=lambda index: found[index].path.stat().st_mtime, default=0)
-    following = next((one for one in found[latest:] + found[:latest] if one.unsolved), None)
-    if following is None:
-        return "You have finished the course."
-    return f"{'Go on' if begun else 'Begin'} with {Entry.of(following.lesson).link}."
+    saved = {index: one.work.saved for index, one in enumerate(standings) if one.work}
+    latest = max(saved, key=saved.__getitem__, default=0)
+    for index in [*range(latest, len(standings)), *range(latest)]:
+        if standings[index].unsolved:
+            return f"{'Go on' if saved else 'Begin'} with {entries[index].link}."
+    return "You have finished the course."
 
 
 def write(folder: Path, scoring: bool) -> None:
@@ -69,7 +82,7 @@ def write(folder: Path, scoring: bool) -> None:
     path = folder / START_PAGE
     kernel = {"name": "python3", "display_name": "Python 3 (ipykernel)", "language": "python"}
     cells = [new_markdown_cell(INTRODUCTION, id="start-title"), new_code_cell(CODE, id=CELL_ID)]
-    page = overview(standings(folder, lesson_names(), scoring))
+    page = overview(survey(folder, scoring=scoring))
     try:
         notebook = (
             nbformat.read(path, 4) if path.exists() else new_notebook(cells=cells, metadata={"kernelspec": kernel})

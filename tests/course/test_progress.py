@@ -1,5 +1,6 @@
 """The start page and lesson 14's parts, from a working folder as a learner leaves it."""
 
+import json
 import os
 import shutil
 
@@ -66,6 +67,38 @@ def test_a_damaged_start_page_is_left_alone_and_stops_nothing(tmp_path, damage):
     assert (tmp_path / START_PAGE).read_text() == damage and lesson_names(tmp_path) == lesson_names()
 
 
+@pytest.mark.parametrize("layout", ["released", "other fields", "not marks"])
+def test_scores_in_another_releases_layout_count_as_none(tmp_path, layout):
+    start(tmp_path)
+    answer(tmp_path, "04_kv_cache", rotate="rotate = None")
+    (standing,) = progress.survey(tmp_path, ["04_kv_cache"], scoring=False).standings
+    digest = progress._digest(standing.work)
+    saved = {
+        "released": {"04_kv_cache": {digest: {"rotate": "passed"}}},
+        "other fields": {"lessons": {"04_kv_cache": {"digest": digest, "marks": [{"exercise": "rotate", "new": 1}]}}},
+        "not marks": {"lessons": ["04_kv_cache"]},
+    }
+    (tmp_path / progress.SCORES).write_text(json.dumps(saved[layout]))
+    start(tmp_path)
+    assert "| ? of 20 | changed: run the cell |" in shown(tmp_path)
+
+
+def test_a_lesson_that_is_gone_has_a_cure_and_no_link(tmp_path):
+    start(tmp_path)
+    notebook_path("04_kv_cache", tmp_path).unlink()
+    (tmp_path / "Untitled.ipynb").write_text('{"cells": []}')
+    page = start_page.progress(tmp_path).data
+    assert "04_kv_cache.ipynb" not in page and "<code>decodelab fresh 04</code>" in page
+    assert ">Untitled.ipynb</a>: The notebook is none of this course" in page
+
+
+def test_lesson_14_finds_the_working_folder_from_any_depth(tmp_path, monkeypatch):
+    start(tmp_path)
+    (tmp_path / "done" / "last").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "done" / "last")
+    assert set(gather_parts("..").whose.values()) == {"reference (not written yet)"}
+
+
 def test_with_no_earlier_notebooks_every_part_is_the_reference(tmp_path):
     parts = gather_parts(tmp_path)
     assert set(parts.whose.values()) == {"reference (notebook not found)"}
@@ -99,7 +132,12 @@ def worked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("my course é")
     copy_lessons(folder)
     shutil.copy(notebook_path("01_generation_loop", solutions_folder()), notebook_path("01_generation_loop", folder))
-    answer(folder, "02_batching", left_pad="def left_pad(prompts, pad_id): return prompts, prompts")
+    wrong = {"left_pad": "def left_pad(prompts, pad_id): return prompts, prompts"}
+    wrong["cut_replies"] = "import beside\ndef cut_replies(*arguments): return beside.cut(*arguments)"
+    experiment = f"print(__import__('os').getpid(), file=open({str(folder / 'experiments')!r}, 'a'), flush=True)"
+    answer(folder, "02_batching", added=[experiment], **wrong)
+    notebook_path("02_batching", folder).with_name("beside.py").write_text("cut = print")
+    notebook_path("02_batching", folder).rename(folder / "02_batching" / "my padding.ipynb")
     notebook_path("03_chat_templates", folder).write_text("{")
     answer(folder, "04_kv_cache", added=[HELPER, "model(1)"], rotate=ROTATE, cache_bytes="turned = None")
     answer(folder, "05_long_chats", first_kept_turn="def first_kept_turn(lengths, budget): __import__('os')._exit(1)")
@@ -118,6 +156,8 @@ def test_parts_are_the_learners_only_where_they_pass(worked, capsys):
         "attend": "reference (not written yet)",
     }
     assert parts.whose["first_kept_turn"] == "reference (it loops for ever, or crashes)"
+    assert "`import beside`, and that import failed: ModuleNotFoundError" in parts.whose["cut_replies"]
+    assert str(os.getpid()) not in (worked / "experiments").read_text().split(), "only scoring runs an experiment"
     assert parts.first_kept_turn([3, 3, 3, 3], 10) == 2
 
     x = torch.ones(1, 1, 1, 2)
@@ -131,8 +171,12 @@ def test_the_start_page_has_the_points_and_scores_only_what_changed(worked, caps
     start_page.write(worked, scoring=True)
     assert shown(worked).startswith("**23 of 280 points.** Go on with [02 ")
     assert "| 3 of 20 | next: `causal_mask` |" in shown(worked) and "| 20 of 20 | done |" in shown(worked)
+    assert "<code>left_pad</code>, 0 of " in shown(worked) and "that import failed" in shown(worked)
+    assert "<code>first_kept_turn</code>, 0 of " in shown(worked) and "killed the kernel" in shown(worked)
+    assert "Not written yet: <code>causal_mask</code>" in shown(worked) and "decodelab fresh 03" in shown(worked)
+    notebook_path("01_generation_loop", worked).rename(worked / "first.ipynb")
     capsys.readouterr()
     answer(worked, "04_kv_cache", rotate="def rotate(x, positions, frequencies): return x")
     start_page.write(worked, scoring=True)
     assert capsys.readouterr().out.startswith("Checking your work in 04 .")
-    assert shown(worked).startswith("**20 of 280 points.**")
+    assert shown(worked).startswith("**20 of 280 points.**") and "](first.ipynb) | 60 min | 20 of 20" in shown(worked)

@@ -1,13 +1,14 @@
 """`decodelab check`, as a learner runs it."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from helpers.course.grading.lesson import Lesson
 from helpers.course.lessons import CHECKOUT, lesson_names
 from tests.grading.submissions import Work
-from tests.grading.toy import LESSON, POINTS, decodelab
+from tests.grading.toy import LESSON, POINTS, decodelab, start
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +27,17 @@ def test_the_solution_scores_full_marks_and_the_untouched_notebook_nothing(lesso
     assert [(row["points"], row["message"].splitlines()[0]) for row in untouched] == [
         (0, f"{name}: not written yet.") for name in Lesson.read(lesson).points
     ]
-    assert list(solved[0]) == ["lesson", "exercise", "points", "max_points", "message"]
+    assert list(solved[0]) == [
+        "lesson",
+        "exercise",
+        "points",
+        "max_points",
+        "message",
+        "status",
+        "mistake",
+        "remark",
+        "path",
+    ]
 
 
 RECURSION = (
@@ -71,6 +82,25 @@ HABITS = {  # What a learner does, and the exercises that it should cost, each w
         {},
     ),
     "needs a demo": (lambda w: w.first_do("total", "model"), {"total": "without its demo cells"}),
+    "needs a line that uses a demo": (
+        lambda w: w.add("SIZE = model.size", "double").first_do("total", "SIZE"),
+        {"total": "needs `SIZE = model.size`, and that line failed: NameError"},
+    ),
+    "imports a file beside it": (
+        lambda w: (
+            w.add("import beside", "double")
+            .first_do("double", "beside.ONE")
+            .first_do("total", "from beside import TWO")
+            .write("largest", "from beside import *\ndef largest(xs): return max(xs) * ONE")
+        ),
+        dict.fromkeys(["double", "total", "largest"], "that import failed: ModuleNotFoundError"),
+    ),
+    "imports a file that it doesn't need": (lambda w: w.add("import beside\nbeside.plot()", "double"), {}),
+    "helper in a later answer": (lambda w: w.first_do("double", "late()").append("total", "def late(): pass"), {}),
+    "solves the upper copy": (
+        lambda w: w.add("def total(xs): return 0", "total-check"),
+        {"total": "The lowest one counts"},
+    ),
     "syntax error": (lambda w: w.write("total", "def total(xs)\n    return 1"), {"total": "SyntaxError"}),
     "sleeps": (lambda w: w.first_do("double", "import time; time.sleep(999)"), {"double": "still running"}),
     "mistaken": (
@@ -114,30 +144,55 @@ HABITS = {  # What a learner does, and the exercises that it should cost, each w
 def habits(checkout, tmp_path_factory):
     folder = tmp_path_factory.mktemp("my-course")
     files = {folder / f"{name}.ipynb": bytes(change(Work(LESSON, checkout))) for name, (change, _) in HABITS.items()}
-    files[folder / ".ipynb_checkpoints" / f"{LESSON}-checkpoint.ipynb"] = bytes(Work(LESSON, checkout))
-    files[folder / "Untitled.ipynb"] = b'{"cells": []}'
+    files[folder / "beside.py"] = b"ONE, TWO = 1, 2"
     files[folder / "random.py"] = b"raise SystemExit"
     files[folder / ".jupyter/kernels/python3/kernel.json"] = b'{"argv": ["no-such-python"], "display_name": "Other"}'
     for path, data in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(data)
-    arguments = ("check", ".", "--json", "--timeout", 2)
-    slow_start = folder / "runs check itself.ipynb"  # It starts Python, which needs more than that timeout.
-    slow_start.rename(folder / ".apart")
+    slow_start = folder / "runs check itself.ipynb"  # It starts Python, which needs more than the short timeout.
+    others = [f"{name}.ipynb" for name in HABITS if name != slow_start.stem]
+    arguments = ("check", *others, "--json", "--timeout", 2)
     rows = json.loads(decodelab(checkout, *arguments, cwd=folder, expect=1, JUPYTER_PATH=str(folder / ".jupyter")))
-    (folder / ".apart").rename(slow_start)
     rows += json.loads(decodelab(checkout, "check", slow_start, "--json", "--timeout", 60))
     assert {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()} == files
-    names = sorted(HABITS, key=lambda name: (name == slow_start.stem, f"{name}.ipynb"))
-    return dict(zip(names, zip(*[iter(rows)] * 3, strict=True), strict=True))
+    return {name: [row for row in rows if Path(row["path"]).stem == name] for name in HABITS}
 
 
 @pytest.mark.parametrize("habit", HABITS)
 def test_what_learners_do_costs_only_what_it_should(habit, habits):
     lost = HABITS[habit][1]
+    assert len(habits[habit]) == 3
     for row in habits[habit]:
         assert row["points"] == (0 if row["exercise"] in lost else POINTS[row["exercise"]]), row
         assert lost.get(row["exercise"], "passed") in row["message"]
+
+
+def test_a_missing_name_is_blamed_only_when_it_is_missing(habits):
+    remarks = {(habit, row["exercise"]): row["remark"] for habit, rows in habits.items() for row in rows}
+    assert "`model`" in remarks["needs a demo", "total"]
+    assert not any("demo" in remarks["imports a file beside it", name] for name in ("double", "total", "largest"))
+    assert remarks["mistaken", "total"] == remarks["syntax error", "total"] == ""
+
+
+def test_a_folder_counts_a_lesson_once_and_its_report_fits_a_narrow_terminal(checkout, tmp_path):
+    wrong = Work(LESSON, checkout).add("def total(xs): return sum(xs[1:])", "total-check")
+    files = {
+        "mine (1).ipynb": bytes(wrong),
+        f"{LESSON}.ipynb": bytes(Work(LESSON, checkout).unsolve("double", "total", "largest")),
+        ".ipynb_checkpoints/mine-checkpoint.ipynb": bytes(Work(LESSON, checkout)),
+        "Untitled.ipynb": b'{"cells": []}',
+    }
+    for name, data in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(data)
+    with start(checkout, "check", ".", cwd=tmp_path, COLUMNS="50") as process:
+        report, remarks = process.communicate()
+    assert report.count(" of 7 points") == 1 and "5 of 7 points  mine (1).ipynb" in report
+    assert f"Not counted: {LESSON}.ipynb, since mine (1).ipynb counts." in " ".join(remarks.split())
+    assert "Not checked: Untitled.ipynb" in remarks and "checkpoint" not in remarks
+    assert max(len(line) for line in (report + remarks).splitlines() if not line.startswith(" ")) <= 50
+    assert "The lowest one counts, but its check cell tests whichever you ran last." in " ".join(report.split())
 
 
 def test_the_table_without_fork_as_on_macos_and_windows(checkout, tmp_path):

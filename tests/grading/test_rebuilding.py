@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from helpers.course.grading import accidents
 from helpers.course.grading.lesson import Lesson, grade_id
 from helpers.course.grading.reading import MAX_NOTEBOOK_BYTES, read_cells, recognise
 from helpers.course.grading.rebuilding import ADDED, rebuild
@@ -21,13 +22,20 @@ def rebuilt(work, lesson=FIRST):
     return {grade_id(cell): cell.source for cell in notebook.cells if grade_id(cell)}, added, repairs
 
 
+def remarks_on(work, lesson=FIRST):
+    cells = read_cells(bytes(work))
+    return accidents.remarks(lesson, cells, rebuild(lesson, cells)[0])
+
+
 @pytest.mark.parametrize("lesson", LESSONS, ids=lambda lesson: lesson.name)
 def test_a_lesson_is_recognised_and_rebuilt_from_its_functions_alone(lesson):
     graded, added, repairs = rebuilt(Work(lesson.name, CHECKOUT), lesson)
     assert (added, repairs) == ([], [])
+    assert remarks_on(Work(lesson.name, CHECKOUT), lesson) == {}
     stripped = Work(lesson.name, CHECKOUT).strip(ids=True)
     assert recognise(read_cells(bytes(stripped)), f"{FIRST.name}.ipynb", LESSONS) is lesson
     assert rebuilt(stripped, lesson) == (graded, [], ["answer found by its function's name"])
+    assert remarks_on(stripped, lesson) == {}
 
 
 @pytest.mark.parametrize("blank_first", [True, False])
@@ -38,6 +46,61 @@ def test_of_a_duplicated_answer_the_written_copy_counts(blank_first):
     work.cells[work.cells.index(work.cell(NAME)) + (not blank_first)]["source"] = work.blank[NAME]
     graded, added, repairs = rebuilt(work)
     assert (graded[NAME], added, repairs) == (answer, [], ["duplicated cell merged"])
+
+
+ANSWER = f"def {NAME}(logits, k):\n    best = logits.topk(k)\n    return best"
+
+
+def two_cells(work, upper, lower):
+    """As JupyterLab's Duplicate, paste and split leave them: both have nbgrader's metadata."""
+    work.write(NAME, upper).duplicate(NAME)
+    work.cells[work.cells.index(work.cell(NAME)) + 1]["source"] = lower
+    return work
+
+
+def moved(work, before):
+    cell = work.cell(NAME) | {"id": "pasted"}
+    work.delete(NAME).cells.insert(work.cells.index(work.cell(before)), cell)
+
+
+def merged_into(work, other):
+    work.write(other, f"{ANSWER}\n\n{work.source(other)}").delete(NAME)
+
+
+@pytest.mark.parametrize(
+    ("accident", "is_graded", "remark"),
+    [
+        (lambda w: two_cells(w, ANSWER, f"def {NAME}(logits, k): return 0"), False, "The lowest one counts"),
+        (lambda w: two_cells(w, ANSWER, ANSWER), True, ""),
+        (lambda w: two_cells(w, w.blank[NAME], ANSWER), True, ""),
+        (lambda w: two_cells(w, ANSWER, w.blank[NAME]), True, "still holds the blank"),
+        (lambda w: w.add(ANSWER, before=NAME).unsolve(NAME), True, "still holds the blank"),
+        (lambda w: two_cells(w, *ANSWER.rsplit("\n", 1)), False, "Shift+M"),
+        (lambda w: two_cells(w, "import heapq", ANSWER), True, ""),
+        (lambda w: w.append(NAME, f"check({NAME})").delete(f"{NAME}-check"), True, ""),
+        (lambda w: merged_into(w, f"{NAME}-check"), True, ""),
+        (lambda w: merged_into(w, "salad"), True, ""),
+        (lambda w: moved(w, "next_token_logits"), True, ""),
+        (lambda w: moved(w, "safe_to_show"), True, "below its check cell"),
+        (lambda w: w.cell(NAME).update(cell_type="markdown"), True, "Esc and then Y"),
+        (lambda w: w.cell(NAME).update(cell_type="raw"), True, "Esc and then Y"),
+        (lambda w: w.delete(NAME), False, f"check cell:\n    def {NAME}("),
+        (lambda w: w.write(NAME, ""), False, f"check cell:\n    def {NAME}("),
+        (lambda w: w.write(NAME, ANSWER.replace(NAME, "mine")), False, "No cell of the saved notebook defines"),
+    ],
+)
+def test_after_an_accident_to_its_cell_an_answer_is_graded_or_a_remark_says_why_not(accident, is_graded, remark):
+    work = Work(FIRST.name, CHECKOUT).write(NAME, ANSWER)
+    accident(work)
+    remarks = remarks_on(work)
+    assert (ANSWER in rebuilt(work)[0][NAME]) == is_graded
+    assert list(remarks) == [NAME] * bool(remark) and remark in remarks.get(NAME, "")
+
+
+def test_a_cell_above_the_set_up_runs_after_it():
+    work = Work(FIRST.name, CHECKOUT).add("ONE = torch.ones(1)", before="setup")
+    ids = [cell.id for cell in rebuild(FIRST, read_cells(bytes(work)))[0].cells]
+    assert ids[ids.index("01-setup") + 1].startswith(ADDED)
 
 
 def test_tests_and_points_come_from_the_release():

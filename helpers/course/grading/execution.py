@@ -10,16 +10,20 @@ from nbgrader.preprocessors import NbGraderPreprocessor
 from nbgrader.utils import is_solution
 
 from helpers.course.grading.lesson import exercise_of, grade_id, is_demo, is_test
+from helpers.course.grading.messages import headed
+from helpers.course.grading.missing import Step, Trail
 from helpers.course.grading.process import PATIENCE, Limits, Process, Reply, Stopped, Trial
 from helpers.course.grading.rebuilding import ADDED
 from helpers.course.grading.statements import split_statements
 
 MAX_PRINTED = 10_000  # Characters kept for a cell.
-NO_DEMOS = "Grading runs the saved notebook afresh, without its demo cells, so their names and imports don't exist."
 
 
 class Execute(NbGraderPreprocessor):
-    """Takes the place of nbgrader's Execute. It leaves each test's reply in `resources["replies"]`."""
+    """Takes the place of nbgrader's Execute. For each exercise, it leaves these in `resources`.
+
+    "replies" has the test's reply, "missing" says what a failed answer lacked, and "mistakes" explains those it knows.
+    """
 
     def preprocess(self, notebook: NotebookNode, resources: dict) -> tuple[NotebookNode, dict]:
         lesson, limits, seed = resources["nbgrader"]["notebook"], resources["limits"], resources["seed"]
@@ -27,6 +31,11 @@ class Execute(NbGraderPreprocessor):
         tests = [exercise_of(cell) for cell in cells if is_test(cell)]
         with closing(_Session(lesson, limits, len(tests))) as session:
             replies, mistakes = session.run_notebook(cells, tests), session.mistakes
+            missing = {
+                name: session.trail.remark(name, given=set(tests) - {name}).strip()
+                for name, reply in replies.items()
+                if reply.status in ("not yet", "does not run")
+            }
         shown = {cell.id: session.replies.get(cell.id, []) for cell in cells}
 
         # All the text that a learner sees comes from the run above, which never had the private seed.
@@ -35,12 +44,16 @@ class Execute(NbGraderPreprocessor):
             with closing(_Session(lesson, limits, len(passed), seed)) as private:
                 for name, reply in private.run_notebook(cells, passed).items():
                     if reply.error:
-                        replies[name] = _failed_in_private(name, reply.mistake, mistakes.get(name, {}))
+                        replies[name] = _failed_in_private(reply.mistake, mistakes.get(name, {}))
 
         for count, cell in enumerate(cells, start=1):
             cell.execution_count = count
-            cell.outputs = _outputs([replies[exercise_of(cell)]] if is_test(cell) else shown[cell.id])
-        return notebook, resources | {"replies": replies}
+            if is_test(cell):
+                name = exercise_of(cell)
+                message = headed(name, replies[name].status, missing.get(name, ""), replies[name].message)
+                shown[cell.id] = [replace(replies[name], message=message)]
+            cell.outputs = _outputs(shown[cell.id])
+        return notebook, resources | {"replies": replies, "missing": missing, "mistakes": mistakes}
 
 
 @dataclass
@@ -54,7 +67,7 @@ class _Session:
 
     def __post_init__(self) -> None:
         self._process: Process | None = Process(self.lesson, self.limits.megabytes)
-        self._history: list[str] = []
+        self.trail = Trail(lambda source: self._run(source, self.limits.seconds))
         self._deadline = time.monotonic() + PATIENCE * self.limits.seconds * (self.test_count + 2)
         self.mistakes = self._process.mistakes
         self.replies: dict[str, list[Reply]] = {}
@@ -67,9 +80,12 @@ class _Session:
         for cell in cells:
             if not is_test(cell):
                 self.replies[cell.id] = self._run_cell(cell)
-                second_chance |= {name for name, reply in results.items() if _may_mend(cell, reply)}
+                if _defines_something(cell):
+                    second_chance |= {name for name, reply in results.items() if _may_be_mended(reply)}
             elif (name := exercise_of(cell)) in tests:
-                results[name] = _explained(name, self._judge(name), self.replies.get(answers.get(name, ""), []))
+                results[name] = _explained(self._judge(name), self.replies.get(answers.get(name, ""), []))
+                if _may_be_mended(results[name]) and self.trail.undefined(name):
+                    second_chance.add(name)
         for name in sorted(second_chance):  # Cells get run out of order: a helper may stand below its use.
             if not (reply := self._judge(name)).error:
                 results[name] = reply
@@ -85,8 +101,7 @@ class _Session:
         for source in split_statements(cell.source) if theirs else [cell.source]:
             quick = theirs and not _is_import(source)
             replies.append(self._run(source, self.limits.seconds / 4 if quick else self.limits.seconds))
-            if replies[-1].status != "stopped":
-                self._history.append(source)
+            self.trail.steps.append(Step(source, replies[-1]))
         return replies
 
     def _run(self, request: str | Trial, seconds: float) -> Reply:
@@ -95,8 +110,9 @@ class _Session:
                 raise Stopped("had used up the whole notebook's time before this point")
             if self._process is None:
                 self._process = Process(self.lesson, self.limits.megabytes)
-                for earlier in self._history:
-                    self._process.run(earlier, self.limits.seconds)
+                for earlier in self.trail.steps:
+                    if earlier.reply.status != "stopped":
+                        self._process.run(earlier.source, self.limits.seconds)
             return self._process.run(request, seconds)
         except Stopped as why:
             self.close()
@@ -112,33 +128,29 @@ def _is_import(statement: str) -> bool:
     return any(line.startswith(("import ", "from ")) for line in statement.splitlines())
 
 
-def _may_mend(cell: NotebookNode, failure: Reply) -> bool:
-    """Whether a cell that stands below a failed test could make it pass."""
-    if not failure.error or failure.status in ("stopped", "not allowed"):
-        return False
-    if cell.id.startswith(ADDED):
-        return any(sign in cell.source for sign in ("def ", "class ", "import ", "="))
-    return "NameError" in failure.message
+def _defines_something(cell: NotebookNode) -> bool:
+    """Whether a cell of the learner's own, below a failed test, could make it pass."""
+    return cell.id.startswith(ADDED) and any(sign in cell.source for sign in ("def ", "class ", "import ", "="))
 
 
-def _explained(name: str, reply: Reply, answer: list[Reply]) -> Reply:
+def _may_be_mended(reply: Reply) -> bool:
+    return bool(reply.error) and reply.status not in ("stopped", "not allowed")
+
+
+def _explained(reply: Reply, answer: list[Reply]) -> Reply:
     """Word the failures that the check itself never got to see."""
-    if reply.error == "CheckFailed" and "NameError" in reply.message:
-        return replace(reply, message=reply.message.replace("\n\n", f"\n\n{NO_DEMOS}\n\n", 1))
     if not reply.error or reply.error == "CheckFailed":
         return reply
     if reply.status == "stopped":
-        status, detail = "stopped", reply.message
-    else:
-        cause = next((step for step in answer if step.error), reply) if reply.error == "NameError" else reply
-        status = "does not run"
-        detail = f"{'Its test' if cause is reply else 'Its cell'} raised {cause.error}: {cause.message}"
-    return replace(reply, error="CheckFailed", status=status, message=f"{name}: {status}.\n\n{detail}", mistake="")
+        return replace(reply, error="CheckFailed")
+    cause = next((step for step in answer if step.error), reply) if reply.error == "NameError" else reply
+    detail = f"{'Its test' if cause is reply else 'Its cell'} raised {cause.error}: {cause.message}"
+    return replace(reply, error="CheckFailed", status="does not run", message=detail)
 
 
-def _failed_in_private(name: str, mistake: str, known: Mapping[str, str]) -> Reply:
+def _failed_in_private(mistake: str, known: Mapping[str, str]) -> Reply:
     """Nothing from the private run is passed on, except a mistake's name if it is one of ours."""
-    message = f"{name}: not yet.\n\nIt is right on the public inputs, and wrong on others of the same kind."
+    message = "It is right on the public inputs, and wrong on others of the same kind."
     if mistake in known:
         message += f"\n\nMistake: {mistake}.\n{known[mistake]}"
     return Reply(error="CheckFailed", status="not yet", message=message, mistake=mistake if mistake in known else "")

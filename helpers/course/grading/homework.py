@@ -1,7 +1,10 @@
 """`decodelab check`: a learner scores their own notebooks."""
 
-import os
-from collections.abc import Iterator, Sequence
+import json
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,89 +13,114 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from helpers.course.copies import RULE, Copy, all_lessons, counting, find_copies, read_copy
 from helpers.course.grading import process
 from helpers.course.grading.lesson import Lesson
-from helpers.course.grading.reading import MAX_NOTEBOOK_BYTES, read_cells, recognise
+from helpers.course.grading.messages import wrapped
 from helpers.course.grading.scoring import Mark, score
-from helpers.course.lessons import START_PAGE, lesson_names
 from helpers.errors import UsageError, blaming
+
+FIELDS = ("exercise", "points", "max_points", "message", "status", "mistake", "remark")
+"""Of a mark, in `check --json`."""
+TICK_SECONDS = 2
 
 
 @dataclass(frozen=True)
 class Result:
-    path: Path
-    lesson: str
+    copy: Copy
     marks: list[Mark]
 
     def rows(self) -> list[dict[str, Any]]:
-        fields = ("exercise", "points", "max_points", "message")
-        return [{"lesson": self.lesson} | {field: getattr(mark, field) for field in fields} for mark in self.marks]
+        lesson, path = {"lesson": self.copy.lesson.name}, {"path": str(self.copy.path)}
+        return [lesson | {field: getattr(mark, field) for field in FIELDS} | path for mark in self.marks]
 
 
 def check(paths: Sequence[Path], limits: process.Limits, remarks: Console) -> Iterator[Result]:
-    """Score each notebook. In a folder, one that is no lesson is passed over, unless it is named as one."""
-    lessons = [Lesson.read(name) for name in lesson_names()]
-    work = []
-    for path in dict.fromkeys(found for given in paths for found in _notebooks(given)):
-        try:
-            with blaming(str(path)):
-                cells = read_cells(_read(path))
-                work.append((path, recognise(cells, path.name, lessons), cells))
-        except UsageError as error:
-            if path in paths:
-                raise
-            remarks.print(Text(f"Not checked: {error}"), soft_wrap=True)
-            if lesson := next((lesson for lesson in lessons if lesson.name == path.stem), None):
-                marks = [Mark(name, 0, most, "unreadable", str(error)) for name, most in lesson.points.items()]
-                yield Result(path, lesson.name, marks)
-    if not work:
+    """Score each notebook that is named, and in each folder the copy of each lesson that counts."""
+    lessons = all_lessons()
+    copies = {copy.path: copy for path in paths for copy in _copies(path, lessons, remarks)}.values()
+    if all(copy.problem for copy in copies):
         raise UsageError(f"No lesson can be read in {', '.join(map(str, paths))}; pass a notebook or its folder.")
-    process.prepare(lesson for _, lesson, _ in work)
-    for path, lesson, cells in work:
-        with remarks.status(Text(f"Checking {path}")):
-            marks = score(lesson, cells, limits).marks
-        yield Result(path, lesson.name, marks)
+    process.prepare(copy.lesson for copy in copies)
+    for copy in copies:
+        if copy.problem:
+            message = f"{copy.path}: {copy.problem}"
+            marks = [Mark(name, 0, most, "unreadable", message) for name, most in copy.lesson.points.items()]
+        else:
+            with remarks.status(Text(f"Checking {copy.path}")):
+                marks = score(copy.lesson, copy.cells, limits).marks
+        yield Result(copy, marks)
 
 
-def _notebooks(path: Path) -> list[Path]:
+def _copies(path: Path, lessons: Sequence[Lesson], remarks: Console) -> list[Copy]:
     if not path.is_dir():
-        return [path]
-    found = []
-    for folder, folders, files in os.walk(path):
-        folders[:] = [name for name in folders if not name.startswith(".")]  # .ipynb_checkpoints, and .venv.
-        found += [Path(folder, name) for name in files if name.endswith(".ipynb") and not name.startswith(".")]
-    return sorted(path for path in found if path.name != START_PAGE)
+        with blaming(str(path)):
+            return [read_copy(path, lessons)]
+    found = find_copies(path, lessons, depth=sys.maxsize)
+    unreadable = {copy.path: copy.problem for copy in (*found.counted.values(), *found.others) if copy.problem}
+    for stray, why in (found.strays | unreadable).items():
+        _say(remarks, f"Not checked: {stray}: {why}")
+    if passed_over := [copy for copy in found.others if not copy.problem]:
+        for copy in passed_over:
+            _say(remarks, f"Not counted: {copy.path}, since {found.counted[copy.lesson.name].path} counts.")
+        _say(remarks, f"{RULE} To check another copy, pass its path.")
+    return list(found.counted.values())
 
 
-def _read(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return file.read(MAX_NOTEBOOK_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"{error.strerror}; pass a lesson's notebook, or a folder of them.") from None
+def check_apart(paths: Sequence[Path], tick: Callable[[], object] = lambda: None) -> dict[str, list[Mark]]:
+    """Run the command for a kernel or a server, and return each lesson's marks. `tick` is called while it runs."""
+    command = [sys.executable, "-P", "-m", "helpers", "check", "--json", *(str(path.absolute()) for path in paths)]
+    pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, encoding="utf-8", errors="replace", **pipes) as child:
+        try:
+            while child.returncode is None:
+                tick()
+                with suppress(subprocess.TimeoutExpired):
+                    rows, complaint = child.communicate(timeout=TICK_SECONDS)
+        finally:
+            child.kill()
+    if not rows:
+        raise UsageError(f"Your work could not be scored. {complaint.strip()}")
+    marks: dict[str, list[Mark]] = {}
+    for row in json.loads(rows):
+        marks.setdefault(row["lesson"], []).append(Mark(**{field: row[field] for field in FIELDS}))
+    return marks
 
 
 def show(result: Result, console: Console) -> None:
-    table = Table("Exercise", Column("Points", justify="right", no_wrap=True), "Result", box=None, pad_edge=False)
+    columns = Column("Exercise", no_wrap=True), Column("Points", justify="right", no_wrap=True)
+    table = Table(*columns, Column("Result", overflow="fold"), box=None, pad_edge=False)
     for mark in result.marks:
         colour = "green" if mark.status == "passed" else "" if mark.status == "not written yet" else "red"
         table.add_row(mark.exercise, f"{mark.points:g}/{mark.max_points:g}", Text(mark.summary, colour))
-    console.print(Text(f"{result.lesson}: {_total(result.marks)}", "bold") + Text(f"  {result.path}"), soft_wrap=True)
+    title = Text(f"{result.copy.lesson.name}: {_total(result.marks)}", "bold")
+    console.print(title + Text(f"  {result.copy.path}"), soft_wrap=True)
     console.print(table, "")
+    for mark in result.marks:
+        if mark.remark:
+            _say(console, f"{mark.exercise}: {mark.remark}\n")
 
 
 def conclude(results: Sequence[Result], console: Console) -> None:
     if len(results) > 1:
-        console.print(Text(f"In all: {_total([mark for result in results for mark in result.marks])}.\n", "bold"))
+        counted = counting(result.copy for result in results).values()
+        total = _total([mark for result in results if result.copy in counted for mark in result.marks])
+        once = ", with each lesson counted once" if len(counted) < len(results) else ""
+        console.print(Text(f"In all: {total}{once}.\n", "bold"))
     failed = [(result, mark) for result in results for mark in result.marks if mark.status != "passed"]
     if not failed:
         console.print("Full marks.")
         return
-    result, mark = min(failed, key=lambda pair: pair[1].status == "not written yet")
-    console.print(Text(f"First thing to fix, in {result.lesson}:\n", "bold"))
-    console.print(Text(mark.message), soft_wrap=True)
+    result, mark = min(failed, key=lambda pair: pair[1].status == "not written yet" and not pair[1].remark)
+    console.print(Text(f"First thing to fix, in {result.copy.lesson.name}:\n", "bold"))
+    _say(console, mark.message)
     if mark.status == "not written yet":
-        console.print("If you have written it, save the notebook: this command reads the file.")
+        _say(console, "If you have written it, save the notebook: this command reads the file.")
+
+
+def _say(console: Console, message: str) -> None:
+    """Rich's own wrapping would break the lines of a table, and a path that is wider than the terminal."""
+    console.print(Text(wrapped(message, console.width)), soft_wrap=True)
 
 
 def _total(marks: Sequence[Mark]) -> str:

@@ -59,6 +59,7 @@ class Reply:
     printed: str = ""
     error: str = ""
     message: str = ""
+    """The error's text. For a failed check, it is the verdict's detail."""
     status: str = ""
     mistake: str = ""
 

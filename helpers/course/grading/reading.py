@@ -24,9 +24,13 @@ class Cell:
     grade_id: str
 
     def defines(self, name: str) -> bool:
-        """By pattern and not by parsing, so that an answer with a syntax error is found too."""
-        pattern = rf"^(?:(?:def|class)\s+{name}\b|{name}\s*=(?!=))"
-        return self.is_code and re.search(pattern, self.source, re.MULTILINE) is not None
+        return self.is_code and defines(self.source, name)
+
+
+def defines(source: str, name: str) -> bool:
+    """By pattern and not by parsing, so that an answer with a syntax error is found too."""
+    pattern = rf"^(?:(?:def|class)\s+{name}\b|{name}\s*=(?!=))"
+    return re.search(pattern, source, re.MULTILINE) is not None
 
 
 def read_cells(data: bytes) -> list[Cell]:

@@ -9,6 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from nbformat import NotebookNode
 from nbgrader.utils import is_solution
@@ -27,6 +28,11 @@ def rebuild(lesson: Lesson, theirs: Sequence[Cell]) -> tuple[NotebookNode, list[
     places = _places(ours, theirs)
     anchors: dict[Cell, int] = {}  # The learner's cells that one of ours stands for, and which.
     repairs = []
+    in_demos = [  # An answer's cell may have been merged into a demo.
+        replace(their, source=_added_to_demo(their.source, ours))
+        for their in theirs
+        if their.is_demo and any(map(their.defines, lesson.points))
+    ]
     for index, cell in enumerate(ours):
         copies = [their for their in theirs if places[their] == index]
         if grade_id(cell) and sum(their.id == cell.id or their.grade_id != "" for their in copies) > 1:
@@ -37,7 +43,7 @@ def rebuild(lesson: Lesson, theirs: Sequence[Cell]) -> tuple[NotebookNode, list[
             if not any(cell.source in their.source for their in copies):
                 repairs.append("test cell restored")
         elif is_solution(cell):
-            others = [their for their in theirs if not their.is_demo and places[their] is None]
+            others = [*in_demos, *(their for their in theirs if not their.is_demo and places[their] is None)]
             others += [their for their in theirs if their.grade_id and their not in copies]
             anchors |= {their: index for their in copies if their.source.strip() == cell.source.strip()}
             if answer := _answer(cell, copies, others):
@@ -80,7 +86,8 @@ def _with_added(
     before: dict[int, list[NotebookNode]] = defaultdict(list)
     after: dict[int, list[NotebookNode]] = defaultdict(list)
     remarks = []
-    first = next((index for index, cell in enumerate(ours) if cell.cell_type == "code"), 0)  # Set-up runs first.
+    graded = (index for index, cell in enumerate(ours) if cell.cell_type == "code" and not is_demo(cell))
+    first = next(graded, 0)  # Set-up runs first.
     place = first
     for number, cell in enumerate(theirs):
         own = ours[anchors[cell]] if cell in anchors else None

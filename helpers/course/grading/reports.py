@@ -75,7 +75,7 @@ def _summary(rows: list[Row]) -> dict[str, Any]:
             "exercise": exercise,
             "name": name,
             "students": [row.student.name or row.student.label for row, _ in made],
-            "explanation": made[0][1].message.partition(f"Mistake: {name}.\n")[2],
+            "explanation": made[0][1].explanation,
         }
         for (exercise, name), made in sorted(by_mistake.items(), key=lambda item: -len(item[1]))
     ]

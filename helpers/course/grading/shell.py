@@ -87,7 +87,8 @@ def _examine(examiner: Examiner, trial: Trial) -> dict[str, str]:
         return {"error": type(error).__name__, "message": str(error)}
     if verdict.passed:
         return {"printed": f"{trial.exercise}: passed.\n{trial.exercise}: passed on the hidden inputs too.\n"}
-    return {"error": "CheckFailed", "message": str(verdict), "status": verdict.status, "mistake": verdict.mistake or ""}
+    found = {"message": verdict.detail, "status": verdict.status, "mistake": verdict.mistake or ""}
+    return {"error": "CheckFailed"} | found
 
 
 def _settle(folder: str) -> None:
