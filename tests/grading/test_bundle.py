@@ -4,12 +4,15 @@ import json
 import shutil
 import subprocess
 import sys
-from importlib.util import find_spec
+import zipfile
 from pathlib import Path
 
 import pytest
 
 from helpers.course.grading.bundle import MARKER, release
+from helpers.course.grading.lesson import Lesson
+from helpers.course.grading.reading import read_cells
+from helpers.course.grading.rebuilding import rebuild
 from helpers.course.lessons import CHECKOUT, START_PAGE, lesson_names, notebook_path
 from helpers.errors import UsageError
 from tests.grading.submissions import Work
@@ -25,24 +28,43 @@ OLD_HELPERS = ("py.typed", "cli/old.py", "csrc/a.h", "csrc/a.cpp", "quant/a.txt"
 
 def test_a_bundle_holds_the_chosen_lessons_and_nothing_private(tmp_path):
     decodelab(CHECKOUT, "release", "--out", tmp_path, "--lesson", "1,2")
-    decodelab(CHECKOUT, "release", "--out", tmp_path, "--lesson", "2")
+    decodelab(CHECKOUT, "release", "--out", tmp_path, "--lesson", "2", "--url", "none")
     assert [path.stem for path in tmp_path.rglob("*.ipynb")] == lesson_names()[1:2]
     assert {path.name for path in tmp_path.iterdir() if path.is_dir()} == {"helpers", "notebooks"}
     lesson = lesson_names()[1]
     assert notebook_path(lesson, tmp_path / "notebooks").read_bytes() == notebook_path(lesson).read_bytes()
 
 
+def test_a_url_reaches_the_lessons_the_wheel_and_the_readme_without_its_token(checkout, tmp_path):
+    address = "https://git.example.org/ada/course"
+    url = address.replace("//", "//ada:a-token@") + ".git"
+    said = decodelab(checkout, "release", "--out", tmp_path, "--lesson", LESSON, "--url", url)
+    notebook = notebook_path(LESSON, tmp_path / "notebooks").read_bytes()
+    title, install = ("".join(cell["source"]) for cell in json.loads(notebook)["cells"][:2])
+    assert f"]({address})" in title and f'repository = "{address}"' in install
+    assert f"git+{address}" in (tmp_path / "README.md").read_text() and "solutions/" in said
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert wheel.read(f"helpers/course/notebooks/{LESSON}/{LESSON}.ipynb") == notebook
+    assert "a-token" not in said and not any(b"a-token" in data for data in snapshot(tmp_path).values())
+
+    # The instructor's copy of the install cell has no address, and grading must not take the difference for work.
+    ours = Lesson.read(LESSON, checkout / "notebooks")
+    assert rebuild(ours, read_cells(notebook)) == rebuild(ours, read_cells(ours.text.encode()))
+
+
 def test_a_student_installs_it_works_and_checks(checkout, tmp_path):
     bundle, site = tmp_path / "bundle", tmp_path / "site"
     decodelab(checkout, "release", "--out", bundle, "--lesson", LESSON, DECODELAB_SEED="")
     everything = b"".join(path.read_bytes() for path in bundle.rglob("*") if path.is_file())
+    with zipfile.ZipFile(next(bundle.glob("*.whl"))) as wheel:
+        in_wheel = {name: wheel.read(name) for name in wheel.namelist()}
+    everything += b"".join(in_wheel.values())
     for private in ((checkout / ".private/seed").read_bytes().strip(), b"BEGIN SOLUTION", b"BEGIN HIDDEN"):
         assert private not in everything
 
-    offline = ["--no-build-isolation", "--no-index"] if find_spec("hatchling") else []
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", *offline, "-t", site, bundle], check=True
-    )
+    offline = ["--no-deps", "--no-build-isolation", "--no-index"]
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", *offline, "-t", site, bundle], check=True)
+    assert all((site / name).read_bytes() == data for name, data in in_wheel.items() if "RECORD" not in name)
     decodelab(site, "start", "--no-lab", cwd=tmp_path)
     assert f"({LESSON}/{LESSON}.ipynb) |  | 0 of 7 |" in (tmp_path / "my-course" / START_PAGE).read_text()
     notebook_path(LESSON, tmp_path / "my-course").write_bytes(bytes(Work(LESSON, checkout)))
@@ -65,6 +87,7 @@ def earlier(request, tmp_path, monkeypatch):
     release(tmp_path / "handout", [FIRST])
     if request.param == "f12c260":
         shutil.rmtree(tmp_path / "handout" / "helpers")
+        next((tmp_path / "handout").glob("*.whl")).unlink()
         for name in OLD_HELPERS:
             put(tmp_path / "handout" / "helpers", name)
         (tmp_path / "handout" / MARKER).write_text(OLD_MARKER)
@@ -131,7 +154,7 @@ def test_a_release_that_was_interrupted_can_be_run_again(earlier, monkeypatch):
     write_bytes = Path.write_bytes
 
     def interrupted(path, data):
-        if path.name == "README.md":
+        if path == earlier / "README.md":
             raise KeyboardInterrupt
         write_bytes(path, data)
 

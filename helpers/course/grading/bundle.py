@@ -8,6 +8,7 @@ import hashlib
 import json
 import re
 import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from nbgrader.utils import compute_checksum
 from helpers.course.grading.instructor import current_lesson, private_seed
 from helpers.course.grading.lesson import Lesson
 from helpers.course.lessons import CHECKOUT, notebook_path
+from helpers.course.publishing import learner_version
 from helpers.errors import UsageError
 
 FILES = ("course.py", "pyproject.toml", "constraints.txt", "environment.yml", "LICENSE")
@@ -27,7 +29,7 @@ MAX_NAMED = 12  # Paths named in a refusal.
 README = """\
 # decodelab
 
-A course on LLM inference, in JupyterLab. It needs Python 3.11 or later. In this folder:
+A course on LLM inference, in JupyterLab. It needs Python 3.11 to 3.15. In this folder:
 
 ```sh
 python course.py                   # installs on first use, then opens your lessons
@@ -40,18 +42,27 @@ so keep all your code in it. Your instructor runs the same checks as `check`, an
 
 To install into an environment of your own instead, run `pip install .` and then `decodelab start`.
 
+## On Colab
+
+Upload a lesson from `notebooks/`, and follow the note at its top. {colab}
+
 ## Lessons
 
-"""
+{lessons}"""
+COLAB_WITH_WHEEL = "The note asks for the `.whl` file that is in this folder."
+COLAB_WITH_REPOSITORY = "Its first cell installs `git+{address}`, from [the course's repository]({address})."
 
 
-def release(out: Path, names: Sequence[str]) -> list[Lesson]:
-    """Write the bundle, and return its lessons."""
+def release(out: Path, names: Sequence[str], address: str | None = None) -> list[Lesson]:
+    """Write the bundle, and return its lessons. On Colab they install from the repository at `address`, if given."""
     if any(out.resolve().is_relative_to(CHECKOUT.resolve() / ours) for ours in ("helpers", "notebooks", "solutions")):
         raise UsageError(f"{out} belongs to the course itself; choose another folder.")
     earlier = _earlier_release(out)
     lessons = [current_lesson(name) for name in names]
-    files = contents(lessons)
+    if address:
+        lessons = [Lesson(name, learner_version(name, address)) for name in names]
+    files = contents(lessons, address)
+    files |= _wheel(files)
     private_seed()
 
     entries = {_entry(name, data) for name, data in files.items()}
@@ -60,14 +71,14 @@ def release(out: Path, names: Sequence[str]) -> list[Lesson]:
     for folder in ("helpers", "notebooks"):
         if (out / folder).exists():
             shutil.rmtree(out / folder)
-    for name, data in files.items():
-        (out / name).parent.mkdir(parents=True, exist_ok=True)
-        (out / name).write_bytes(data)
+    for outdated in out.glob("decodelab-*.whl"):  # A wheel of another version has another name.
+        outdated.unlink()
+    _write(out, files)
     _write_marker(out, entries)
     return lessons
 
 
-def contents(lessons: Sequence[Lesson]) -> dict[str, bytes]:
+def contents(lessons: Sequence[Lesson], address: str | None = None) -> dict[str, bytes]:
     """The bundle's files by path. What goes in is listed, so nothing else in the checkout can slip in with it."""
     files = {name: (CHECKOUT / name).read_bytes() for name in FILES}
     for path in sorted((CHECKOUT / "helpers").rglob("*")):
@@ -77,7 +88,24 @@ def contents(lessons: Sequence[Lesson]) -> dict[str, bytes]:
     for lesson in lessons:
         files[notebook_path(lesson.name, Path("notebooks")).as_posix()] = lesson.text.encode()
     listing = "".join(f"- `{lesson.name}`, {sum(lesson.points.values()):g} points\n" for lesson in lessons)
-    return files | {"README.md": (README + listing).encode()}
+    colab = COLAB_WITH_REPOSITORY.format(address=address) if address else COLAB_WITH_WHEEL
+    return files | {"README.md": README.format(colab=colab, lessons=listing).encode()}
+
+
+def _wheel(files: dict[str, bytes]) -> dict[str, bytes]:
+    """The wheel that `pip install` would build from the bundle, by its name. Building it needs no network."""
+    from hatchling.builders.wheel import WheelBuilder
+
+    with tempfile.TemporaryDirectory() as folder:
+        _write(Path(folder), files)
+        (wheel,) = map(Path, WheelBuilder(folder).build(versions=["standard"]))
+        return {wheel.name: wheel.read_bytes()}
+
+
+def _write(folder: Path, files: dict[str, bytes]) -> None:
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
 
 
 def _entry(name: str, data: bytes) -> str:
