@@ -7,16 +7,27 @@ import sys
 from pathlib import Path
 
 parser = argparse.ArgumentParser(prog="course.py test", description=__doc__)
-parser.add_argument("--quick", action="store_true")
-quick = parser.parse_args().quick
+choice = parser.add_mutually_exclusive_group()
+choice.add_argument("--quick", action="store_true")
+choice.add_argument("--lesson", metavar="NUMBER", help="Only run this lesson's solution, with short demos.")
+options = parser.parse_args()
 
 # A file stays on one worker, since a notebook's cells share a kernel and a module's tests share its fixtures.
 # A worker may take 4 GB, so a machine with many cores doesn't get one for each.
 pytest = ["pytest", "--numprocesses=logical", "--maxprocesses=4", "--dist=loadfile", "--no-loadscope-reorder"]
-if quick:
+nbval = ["--nbval-lax", "--nbval-current-env"]
+if sys.platform == "darwin":
+    pytest += ["-p", "tests.without_mps"]
+if options.quick:
     pytest += ["-m", "not slow", "tests"]
 else:
-    pytest += ["--nbval-lax", "--nbval-current-env", "--durations=15", "tests", "solutions"]
+    pytest += [*nbval, "--durations=15", "tests", "solutions"]
+steps = [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"], pytest]
+if options.lesson:
+    notebooks = [str(path) for path in Path("solutions").glob(f"{options.lesson.zfill(2)}_*/*.ipynb")]
+    if not notebooks:
+        parser.error(f"there is no lesson {options.lesson}; pass a number such as 1")
+    steps = [["pytest", *nbval, *notebooks]]
 
 # Each worker has one core, and torch's threads are far slower than one thread when they have to share it.
 # The PATH is left as it is, so that the tests fail wherever the product needs an activated venv.
@@ -32,7 +43,6 @@ def start(step):
     return subprocess.Popen([sys.executable, "-m", *step], env=environment)
 
 
-steps = [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"], pytest]
 processes = [start(step) for step in steps]
 failed = [step[0] for step, process in zip(steps, processes, strict=True) if process.wait()]
 sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
