@@ -6,8 +6,7 @@ from importlib import import_module
 
 import pytest
 
-from helpers.course.checking import Exercise
-from helpers.course.checking import judge as judging
+from helpers.course.checking import Exercise, evidence
 from helpers.course.checking.checker import PUBLIC_SEED, exercises_of
 from helpers.course.checking.judge import judge
 from helpers.course.lessons import lesson_names
@@ -27,22 +26,22 @@ def remembered(monkeypatch):
 
     The answer being judged is always run: a mistake that plays the answer is wrapped first.
     """
-    cases, attempt, drawn, outcomes = Exercise.cases, judging.attempt, {}, {}
+    cases, attempt, drawn, outcomes = Exercise.cases, evidence.attempt, {}, {}
 
     def same_cases(exercise, seed=None):
         if (exercise.name, seed) not in drawn:
             drawn[exercise.name, seed] = cases(exercise, seed)
         return drawn[exercise.name, seed]
 
-    def attempt_once(exercise, function, case):
+    def attempt_once(exercise, function, case, *limit):
         if function is not exercise.reference and all(function is not known.function for known in exercise.mistakes):
-            return attempt(exercise, function, case)
+            return attempt(exercise, function, case, *limit)
         if (function, id(case)) not in outcomes:
             outcomes[function, id(case)] = attempt(exercise, function, case)
         return outcomes[function, id(case)]
 
     monkeypatch.setattr(Exercise, "cases", same_cases)
-    monkeypatch.setattr(judging, "attempt", attempt_once)
+    monkeypatch.setattr(evidence, "attempt", attempt_once)
 
 
 @every_exercise

@@ -1,19 +1,20 @@
 """Running one function on one case, so that nothing it prints, warns or raises escapes."""
 
+import inspect
 import io
 import logging
-import re
-import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from helpers.course.checking.compare import same
-from helpers.course.checking.exercise import Case, Exercise
+from helpers.course.checking.contract import Call, copied, recording_calls
+from helpers.course.checking.endless import MOST_LINES, Endless, line_limit
+from helpers.course.checking.exercise import Case, Exercise, Unmet
 from helpers.course.checking.settings import standard_settings
 
 PRINT_LIMIT = 600  # Characters of an answer's own printing that are shown with its counterexample.
@@ -24,42 +25,41 @@ class Outcome:
     value: Any = None
     error: BaseException | None = None
     printed: str = ""
+    calls: list[Call] = field(default_factory=list)
+    """Each call of the function. A class's are not recorded."""
+
+    @property
+    def crashed(self) -> bool:
+        """An `Unmet` is no crash: it is the check's own word on what the answer did."""
+        return self.error is not None and not isinstance(self.error, Unmet)
 
     def matches(self, other: "Outcome", tolerance: float) -> bool:
         if self.error is None and other.error is None:
             return same(self.value, other.value, tolerance)
-        return _gist(self.error) == _gist(other.error)
-
-    def line_in(self, namespace: dict[str, Any] | None) -> str | None:
-        """The learner's last line on the way to the error, if it passed through their code."""
-        trace = self.error.__traceback__ if self.error else None
-        frames = [(frame, line) for frame, line in traceback.walk_tb(trace) if frame.f_globals is namespace]
-        return str(traceback.StackSummary.extract(iter(frames))[-1].line) if frames else None
+        if self.crashed:
+            return type(self.error) is type(other.error)
+        return isinstance(other.error, Unmet) and str(self.error) == str(other.error)
 
 
-def attempt(exercise: Exercise, function: Callable[..., Any], case: Case) -> Outcome:
-    arguments = _copy(case)
+def attempt(
+    exercise: Exercise,
+    function: Callable[..., Any],
+    case: Case,
+    namespace: dict[str, Any] | None = None,
+    most_lines: int = MOST_LINES,
+) -> Outcome:
+    """The code of `namespace`, which is the learner's, is stopped after `most_lines`."""
+    arguments, calls = copied(case), list[Call]()
+    if not inspect.isclass(function):
+        function = recording_calls(function, calls)
     with _isolated() as printed:
         try:
-            outcome = Outcome(exercise.run(function, *arguments) if exercise.run else function(*arguments))
-        except (Exception, SystemExit) as error:
+            with line_limit(namespace, most_lines):
+                outcome = Outcome(exercise.run(function, *arguments) if exercise.run else function(*arguments))
+        except (Exception, SystemExit, Endless) as error:
             outcome = Outcome(error=error)
-    outcome.printed = printed.getvalue()
+    outcome.printed, outcome.calls = printed.getvalue(), calls
     return outcome
-
-
-def _gist(error: BaseException | None) -> tuple[type, str]:
-    return type(error), re.sub(r"[\d-]+", "", str(error))[:40]
-
-
-def _copy(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.detach().clone().requires_grad_(value.requires_grad)
-    if type(value) in (list, tuple, set):
-        return type(value)(map(_copy, value))
-    if type(value) is dict:
-        return {key: _copy(item) for key, item in value.items()}
-    return value
 
 
 class Printed(io.StringIO):

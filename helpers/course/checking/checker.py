@@ -11,12 +11,12 @@ from itertools import islice
 from types import FrameType, SimpleNamespace
 from typing import Any
 
-from helpers.course.checking.exercise import Exercise
+from helpers.course.checking.exercise import PUBLIC_SEED, Exercise
 from helpers.course.checking.judge import Verdict, judge, rebound
+from helpers.course.checking.report import last_line
 from helpers.course.checking.settings import standard_settings
 from helpers.course.notice import Notice
 
-PUBLIC_SEED = "public"
 SEED_VARIABLE = "DECODELAB_SEED"
 
 
@@ -35,6 +35,7 @@ def exercises_of(lesson: str) -> dict[str, Exercise]:
 class Checker:
     def __init__(self, lesson: str) -> None:
         self.exercises = exercises_of(lesson)
+        self._interrupted: dict[str, object] = {}  # The answers whose last check had to be interrupted.
 
     def __call__(self, answer: Callable[..., Any], hidden: bool = False) -> None:
         """Raise, with a counterexample, unless `answer` solves its exercise. `hidden` tries it on more inputs."""
@@ -45,18 +46,35 @@ class Checker:
         print(f"{verdict.exercise}: passed{' on the hidden inputs too' if hidden else ''}.")
 
     def verdict(self, name: str, answer: Callable[..., Any], namespace: dict[str, Any], hidden: bool) -> Verdict:
-        def on(seed: str | None) -> Verdict:
-            return judge(self.exercises[name], answer, self.exercises, namespace, seed)
-
         seed = (os.environ.get(SEED_VARIABLE) or PUBLIC_SEED) if hidden else None
-        verdict = on(seed)
-        if verdict.status != "not yet" or seed in (None, PUBLIC_SEED):
+        verdict = self._judge(name, answer, namespace, seed)
+        if verdict.passed or seed in (None, PUBLIC_SEED):
             return verdict
-        public = on(PUBLIC_SEED)  # An instructor's inputs are never shown.
-        known = next((m for m in self.exercises[name].mistakes if m.name == verdict.mistake), None)
-        detail = "It is right on the public inputs, and wrong on others of the same kind."
-        detail += f"\n\nMistake: {known.name}.\n{known.explanation}" if known else ""
-        return Verdict(name, "not yet", detail, verdict.mistake) if public.passed else public
+        public = self._judge(name, answer, namespace, PUBLIC_SEED)  # Only a public input may be shown.
+        return verdict if public.passed else public
+
+    def _judge(
+        self, name: str, answer: Callable[..., Any], namespace: dict[str, Any], seed: str | None, explain: bool = True
+    ) -> Verdict:
+        self._interrupted.pop(name, None)
+        try:
+            return judge(self.exercises[name], answer, self.exercises, namespace, seed, explain)
+        except KeyboardInterrupt as interrupt:
+            line = last_line(interrupt, namespace)
+        if line is None:
+            raise Notice(f"The check of {name} was interrupted. Run the cell again when you are ready.")
+        self._interrupted[name] = answer
+        detail = (
+            f"Your code was still running at line {line.lineno}:\n  {line.line}\n\n"
+            "If that line is in a loop, see whether the loop's condition can ever become false. "
+            "Until you run your answer's cell or its check again, the demos use the reference in its place."
+        )
+        raise CheckFailed(Verdict(name, "stopped", detail))
+
+    def _is_solved(self, name: str, namespace: dict[str, Any]) -> bool:
+        if name not in namespace or (name in self._interrupted and self._interrupted[name] is namespace[name]):
+            return False
+        return self._judge(name, namespace[name], namespace, seed=None, explain=False).passed
 
     def best(self, *names: str, earlier: object = None) -> SimpleNamespace:
         """For a demo: the learner's function for each name where it passes, and otherwise the reference.
@@ -81,7 +99,7 @@ class Checker:
                 continue
             stand_ins = exercise.stand_ins(self.exercises)
             parts = {used: chosen.get(used) or getattr(earlier, used, part) for used, part in stand_ins.items()}
-            if name in namespace and self.verdict(name, namespace[name], namespace, hidden=False).passed:
+            if self._is_solved(name, namespace):
                 chosen[name] = _using(namespace[name], namespace, parts)
                 solved.append(name)
             else:

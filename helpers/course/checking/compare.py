@@ -56,7 +56,8 @@ def wrong_form(expected: Any, actual: Any) -> str:
     if isinstance(expected, Tensor) and isinstance(actual, Tensor):
         if expected.shape != actual.shape:
             return f"The shape should be {list(expected.shape)}, and yours is {list(actual.shape)}."
-        if expected.is_floating_point() != actual.is_floating_point():
+        needs_bool = expected.dtype == torch.bool and actual.dtype != torch.bool  # `~` and `masked_fill` need it.
+        if needs_bool or expected.is_floating_point() != actual.is_floating_point():
             return f"The dtype should be {expected.dtype}, and yours is {actual.dtype}."
         return ""
     if expected is ANY or _kind(expected) == _kind(actual):

@@ -1,5 +1,6 @@
 """A counterexample as text: inputs, then expected above actual, with the numbers in aligned grids."""
 
+import re
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
@@ -9,9 +10,17 @@ from torch import Tensor, nn
 
 from helpers.course.checking.compare import ANY, matching, same, wrong_form
 from helpers.course.checking.patterns import pattern
+from helpers.course.notice import WIDTH
 
 MAX_ROWS, MAX_COLUMNS, MAX_TEXT = 8, 20, 400
 Grid = list[list[Any]]
+
+
+class Words(str):
+    """Text that a table shows without quotes."""
+
+    def __repr__(self) -> str:
+        return str(self)
 
 
 def draw(inputs: Mapping[str, Any], results: tuple[Any, Any] | None = None, tolerance: float = 0.0) -> list[str]:
@@ -22,7 +31,7 @@ def draw(inputs: Mapping[str, Any], results: tuple[Any, Any] | None = None, tole
         rows += [(f"expected {part}".strip(), expected), (f"your {part}" if part else "yours", actual)]
         if remark := wrong_form(expected, actual) or _first_difference(expected, actual, tolerance):
             remarks.append(f"{part}: {remark}" if part else remark)
-    return [*_table(rows), *(["", *remarks] if remarks else [])]
+    return [*table(rows), *(["", *remarks] if remarks else [])]
 
 
 def clues(expected: Any, actual: Any, tolerance: float) -> list[str]:
@@ -57,15 +66,34 @@ def _first_difference(expected: Any, actual: Any, tolerance: float) -> str:
     )
 
 
-def _table(rows: list[tuple[str, Any]]) -> list[str]:
+def table(rows: list[tuple[str, Any]]) -> list[str]:
+    """Each value stands beside its label or, if the lines would then be too wide, under it."""
     grids = [_grid(value) for _, value in rows]
     cell_width = max((len(_number(cell)) for grid in grids for row in grid or [] for cell in row), default=0)
-    label_width = max((len(label) for label, _ in rows), default=0) + 3
+    bodies = [
+        [" ".join(_number(cell).rjust(cell_width) for cell in row) or "[]" for row in grid] if grid else _words(value)
+        for (_, value), grid in zip(rows, grids, strict=True)
+    ]
+    margin = max((len(label) for label, _ in rows), default=0) + 5
+    widest_grid = max((len(line) for body, grid in zip(bodies, grids, strict=True) if grid for line in body), default=0)
+    beside = margin + widest_grid <= WIDTH and margin <= WIDTH // 2
+    margin = margin if beside else 4
     lines = []
-    for (label, value), grid in zip(rows, grids, strict=True):
-        body = [" ".join(_number(c).rjust(cell_width) for c in row) or "[]" for row in grid] if grid else _words(value)
-        lines += [f"  {'' if index else label:<{label_width}}{line}" for index, line in enumerate(body)]
+    for (label, _), body in zip(rows, bodies, strict=True):
+        first, *rest = [piece for line in body for piece in _folded(line, WIDTH - margin)]
+        lines += [f"  {label}".ljust(margin) + first] if beside else [f"  {label}", " " * margin + first]
+        lines += [" " * margin + piece for piece in rest]
     return lines
+
+
+def _folded(line: str, width: int) -> list[str]:
+    """Break a long line after a space, a control token or a written newline. What follows a break is indented."""
+    pieces = [""]
+    for word in re.split(r"(?<= )(?=\S)|(?<=\|>)|(?<=\\n)", line):
+        if pieces[-1].strip() and len(pieces[-1] + word.rstrip()) > width:
+            pieces.append("  ")
+        pieces[-1] += word
+    return [piece.rstrip() for piece in pieces]
 
 
 def _grid(value: Any) -> Grid | None:

@@ -3,10 +3,13 @@
 import inspect
 import random
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
+
+PUBLIC_SEED = "public"
+"""Draws the hidden inputs that learners can try. An instructor's own seed draws others."""
 
 Case = tuple[Any, ...]
 """The arguments of one call. Tensors and containers are copied for each call; other objects are shared."""
@@ -63,6 +66,8 @@ class Exercise:
     """Built-ins that would miss the point: a C function's name, or a Python function's qualified name."""
     lends: Sequence[Any] = field(default=())
     """Classes and functions of `helpers` that the answer may call, besides its arguments."""
+    strict: bool = False
+    """Whether the answer must also return the reference's types, and change no argument that the reference doesn't."""
 
     @property
     def name(self) -> str:
@@ -84,6 +89,11 @@ class Exercise:
             return self.shown(*case)
         names = list(inspect.signature(self.run or self.reference).parameters)
         return dict(zip(names[1:] if self.run else names, case, strict=False))
+
+
+def strictly(*exercises: Exercise) -> list[Exercise]:
+    """Make each of a lesson's exercises `strict`."""
+    return [replace(exercise, strict=True) for exercise in exercises]
 
 
 class Unmet(Exception):

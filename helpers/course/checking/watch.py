@@ -13,6 +13,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from helpers.course.checking.attempt import Printed
+from helpers.course.checking.endless import no_line_limit
 from helpers.course.checking.origin import code_of, full_name, is_ours, names_in, runs_ours
 
 _running: list["Watch"] = []
@@ -28,9 +29,11 @@ def _profiling(hook: Any) -> Iterator[None]:
         sys.setprofile(previous)
 
 
-def unwatched() -> Any:
+@contextmanager
+def unwatched() -> Iterator[None]:
     """A context for tracing and compiling, which make too many calls to watch. Pass them `inspect.unwrap(answer)`."""
-    return _profiling(None)
+    with _profiling(None), no_line_limit():
+        yield
 
 
 def watch_new_threads() -> None:

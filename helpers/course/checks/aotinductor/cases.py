@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutput
 
-from helpers.course.checking import Case, Exercise, Unmet, require, require_tensor, unwatched
+from helpers.course.checking import Case, Exercise, Unmet, require, require_tensor, strictly, unwatched
 from helpers.course.checks import props
 from helpers.course.checks.aotinductor import mistakes
 from helpers.course.checks.aotinductor.props import SLOTS
@@ -379,4 +379,4 @@ FORWARD_FOR_GENERATE = Exercise(
     uses=["guard_inputs"],
 )
 
-EXERCISES = [RUN_STEP, DESCRIBE_INPUTS, MISMATCHES, GUARD_INPUTS, GENERATE_FROM, FORWARD_FOR_GENERATE]
+EXERCISES = strictly(RUN_STEP, DESCRIBE_INPUTS, MISMATCHES, GUARD_INPUTS, GENERATE_FROM, FORWARD_FOR_GENERATE)

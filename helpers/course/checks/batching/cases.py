@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from helpers.course.checking import ANY, Case, Exercise, require, require_tensor
+from helpers.course.checking import ANY, Case, Exercise, require, require_tensor, strictly
 from helpers.course.checks import props
 from helpers.course.checks.batching import mistakes
 from helpers.course.checks.batching.props import SpecialIds
@@ -216,4 +216,4 @@ BUCKET_BY_LENGTH = Exercise(
     mistakes=mistakes.for_bucket_by_length,
 )
 
-EXERCISES = [CHOOSE_PAD_ID, LEFT_PAD, POSITION_IDS, BATCH_LOGITS, GREEDY_BATCH, CUT_REPLIES, BUCKET_BY_LENGTH]
+EXERCISES = strictly(CHOOSE_PAD_ID, LEFT_PAD, POSITION_IDS, BATCH_LOGITS, GREEDY_BATCH, CUT_REPLIES, BUCKET_BY_LENGTH)

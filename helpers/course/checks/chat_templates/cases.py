@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable
 from typing import Any
 
-from helpers.course.checking import Case, Exercise, require
+from helpers.course.checking import Case, Exercise, require, strictly
 from helpers.course.checks.chat_templates import mistakes
 from helpers.course.checks.chat_templates.props import always_kept
 from helpers.course.checks.chat_templates.reference import (
@@ -210,4 +210,4 @@ RENDER_USER_BOT = Exercise(
     mistakes=mistakes.for_render_user_bot,
 )
 
-EXERCISES = [RENDER_HEADERS, ENCODE_ONCE, END_TOKEN_IDS, ENCODE_SAFELY, FIT_TURNS, RENDER_USER_BOT]
+EXERCISES = strictly(RENDER_HEADERS, ENCODE_ONCE, END_TOKEN_IDS, ENCODE_SAFELY, FIT_TURNS, RENDER_USER_BOT)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from helpers.backends.fast.blocks import blocks_needed
-from helpers.course.checking import Case, Exercise, require
+from helpers.course.checking import Case, Exercise, require, strictly
 from helpers.course.checks import props
 from helpers.course.checks.continuous_batching import mistakes
 from helpers.course.checks.continuous_batching.props import Pool
@@ -319,4 +319,4 @@ SCHEDULE = Exercise(
     lends=[Request],
 )
 
-EXERCISES = [SLOT_OF, STORE_AND_GATHER, BLOCK_ALLOCATOR, SHAREABLE_PREFIX, ADMIT, SCHEDULE]
+EXERCISES = strictly(SLOT_OF, STORE_AND_GATHER, BLOCK_ALLOCATOR, SHAREABLE_PREFIX, ADMIT, SCHEDULE)

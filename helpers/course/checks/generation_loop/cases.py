@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from helpers.course.checking import Case, Exercise, require, require_tensor
+from helpers.course.checking import Case, Exercise, require, require_tensor, strictly
 from helpers.course.checks import props
 from helpers.course.checks.generation_loop import mistakes
 from helpers.course.checks.generation_loop.reference import (
@@ -253,7 +253,7 @@ SAFE_TO_SHOW = Exercise(
     mistakes=mistakes.for_safe_to_show,
 )
 
-EXERCISES = [
+EXERCISES = strictly(
     NEXT_TOKEN_LOGITS,
     GREEDY_GENERATE,
     TO_PROBABILITIES,
@@ -262,4 +262,4 @@ EXERCISES = [
     GENERATE_UNTIL,
     CUT_AT_STOP,
     SAFE_TO_SHOW,
-]
+)

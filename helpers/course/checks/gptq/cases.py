@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from helpers.course.checking import Case, Exercise, require, require_tensor, unwatched
+from helpers.course.checking import Case, Exercise, require, require_tensor, strictly, unwatched
 from helpers.course.checks import props
 from helpers.course.checks.gptq import mistakes
 from helpers.course.checks.gptq.props import LINEARS, compensate
@@ -260,4 +260,4 @@ ACT_ORDER_GROUPS = Exercise(
     mistakes=mistakes.for_act_order_groups,
 )
 
-EXERCISES = [FIRST_BAD_LAYER, UNPACK, ZERO_POINTS, DEQUANTIZE, ROUND_WITH_COMPENSATION, ACT_ORDER_GROUPS]
+EXERCISES = strictly(FIRST_BAD_LAYER, UNPACK, ZERO_POINTS, DEQUANTIZE, ROUND_WITH_COMPENSATION, ACT_ORDER_GROUPS)

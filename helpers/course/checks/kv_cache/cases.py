@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from helpers.course.checking import Case, Exercise, require, require_tensor
+from helpers.course.checking import Case, Exercise, require, require_tensor, strictly
 from helpers.course.checks import props
 from helpers.course.checks.kv_cache import mistakes
 from helpers.course.checks.kv_cache.props import DECODER, is_clear_cut, noise
@@ -213,4 +213,4 @@ CACHE_BYTES = Exercise(
     mistakes=mistakes.for_cache_bytes,
 )
 
-EXERCISES = [ROTATE, CAUSAL_MASK, ATTEND, CACHED_ATTENTION, GENERATE_CACHED, CACHE_BYTES]
+EXERCISES = strictly(ROTATE, CAUSAL_MASK, ATTEND, CACHED_ATTENTION, GENERATE_CACHED, CACHE_BYTES)

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
-from helpers.course.checking import Case, Exercise
+from helpers.course.checking import Case, Exercise, strictly
 from helpers.course.checks import props
 from helpers.course.checks.kv_cache.props import DECODER, is_clear_cut, noise
 from helpers.course.checks.kv_cache.reference import generate_cached
@@ -261,4 +261,4 @@ FIRST_KEPT_TURN = Exercise(
     mistakes=mistakes.for_first_kept_turn,
 )
 
-EXERCISES = [REUSABLE_PREFIX, CROP_CACHE, CATCH_UP, CHAT_REPLY, FIRST_KEPT_TURN]
+EXERCISES = strictly(REUSABLE_PREFIX, CROP_CACHE, CATCH_UP, CHAT_REPLY, FIRST_KEPT_TURN)

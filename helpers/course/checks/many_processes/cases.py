@@ -10,7 +10,7 @@ from itertools import islice
 from numbers import Integral
 from typing import Any
 
-from helpers.course.checking import Case, Exercise, require
+from helpers.course.checking import Case, Exercise, require, strictly
 from helpers.course.checking.judge import rebound
 from helpers.course.checks.many_processes import mistakes
 from helpers.course.checks.many_processes.reference import (
@@ -226,4 +226,4 @@ ROWS_LEFT = Exercise(
     mistakes=mistakes.for_rows_left,
 )
 
-EXERCISES = [SHARD, GATHER, COUNT_COPIES, REQUEST_SEED, IN_ORDER, ROWS_LEFT]
+EXERCISES = strictly(SHARD, GATHER, COUNT_COPIES, REQUEST_SEED, IN_ORDER, ROWS_LEFT)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from helpers.course.checking import Case, Exercise, require, require_tensor, unwatched
+from helpers.course.checking import Case, Exercise, require, require_tensor, strictly, unwatched
 from helpers.course.checks import props
 from helpers.course.checks.qlora import mistakes
 from helpers.course.checks.qlora.props import Pair
@@ -298,4 +298,4 @@ MERGE_LORA = Exercise(
     lends=[dequantize],
 )
 
-EXERCISES = [LORA_FORWARD, NEW_ADAPTER, TRAINING_BATCH, REPLY_LOSS, TRAIN_STEP, MERGE_LORA]
+EXERCISES = strictly(LORA_FORWARD, NEW_ADAPTER, TRAINING_BATCH, REPLY_LOSS, TRAIN_STEP, MERGE_LORA)

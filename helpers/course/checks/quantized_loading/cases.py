@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 from transformers import BitsAndBytesConfig
 
-from helpers.course.checking import Case, Exercise, require
+from helpers.course.checking import Case, Exercise, require, strictly
 from helpers.course.checks import props
 from helpers.course.checks.quantized_loading import mistakes
 from helpers.course.checks.quantized_loading.props import BITS, FOUR_BIT
@@ -202,4 +202,4 @@ BNB_CONFIG = Exercise(
     mistakes=mistakes.for_bnb_config,
 )
 
-EXERCISES = [QUANTIZE_INT8, MEAN_KL, QUANTIZE_NF4, PACK_CODES, DEQUANTIZE_NF4, NF4_BYTES, BNB_CONFIG]
+EXERCISES = strictly(QUANTIZE_INT8, MEAN_KL, QUANTIZE_NF4, PACK_CODES, DEQUANTIZE_NF4, NF4_BYTES, BNB_CONFIG)

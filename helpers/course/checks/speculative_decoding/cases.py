@@ -10,7 +10,7 @@ from torch import Tensor
 
 from helpers.backends.hf import TransformersBackend
 from helpers.course.cached_model import CachedModel
-from helpers.course.checking import Case, Exercise, require, require_tensor, unwatched
+from helpers.course.checking import Case, Exercise, require, require_tensor, strictly, unwatched
 from helpers.course.checks import props
 from helpers.course.checks.speculative_decoding import mistakes
 from helpers.course.checks.speculative_decoding.reference import (
@@ -279,7 +279,7 @@ VERIFY_SAMPLED = Exercise(
     uses=["acceptance_probability", "leftover"],
 )
 
-EXERCISES = [
+EXERCISES = strictly(
     PROMPT_LOOKUP,
     VERIFY_GREEDY,
     SPECULATE,
@@ -287,4 +287,4 @@ EXERCISES = [
     ACCEPTANCE_PROBABILITY,
     LEFTOVER,
     VERIFY_SAMPLED,
-]
+)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from helpers.course.checking import Case, Exercise, Unmet, require, unwatched
+from helpers.course.checking import Case, Exercise, Unmet, require, strictly, unwatched
 from helpers.course.checking.compare import same
 from helpers.course.checks import props
 from helpers.course.checks.speed_limit import mistakes
@@ -209,4 +209,4 @@ DECODE_STEP = Exercise(
     lends=[StaticLayer],
 )
 
-EXERCISES = [MEDIAN_SECONDS, BYTES_READ, SPEED_LIMIT, STATIC_ATTENTION, DECODE_STEP]
+EXERCISES = strictly(MEDIAN_SECONDS, BYTES_READ, SPEED_LIMIT, STATIC_ATTENTION, DECODE_STEP)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from helpers.course.checking import Case, Exercise, require
+from helpers.course.checking import Case, Exercise, require, strictly
 from helpers.course.checks import props
 from helpers.course.checks.kv_cache.props import DECODER, is_clear_cut, noise
 from helpers.course.checks.kv_cache.reference import generate_cached
@@ -403,4 +403,4 @@ SEND = Joining(
     mistakes=mistakes.for_send,
 )
 
-EXERCISES = [PACKED_ATTENTION, PACKED_LOGITS, BORROW_CACHE, SERVE, STREAM_TEXT, SEND]
+EXERCISES = strictly(PACKED_ATTENTION, PACKED_LOGITS, BORROW_CACHE, SERVE, STREAM_TEXT, SEND)

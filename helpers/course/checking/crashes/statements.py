@@ -1,0 +1,153 @@
+"""Crashes of Python's own making: names, conditions, loops and unpacking."""
+
+import ast
+import builtins
+import difflib
+import sys
+from collections.abc import Sized
+
+import torch
+from torch import Tensor
+
+from helpers.course.checking.crashes.scene import Operand, Scene
+from helpers.course.checking.describing import counted, describe
+from helpers.course.checking.source import quote
+
+_IMPORTS = {
+    "np": "import numpy as np",
+    "F": "import torch.nn.functional as F",
+    "nn": "from torch import nn",
+    "Counter": "from collections import Counter",
+    "defaultdict": "from collections import defaultdict",
+    "deque": "from collections import deque",
+    "partial": "from functools import partial",
+    "deepcopy": "from copy import deepcopy",
+    "median": "from statistics import median",
+    "inf": "from math import inf",
+}
+
+
+def missing_name(scene: Scene, node: ast.Name) -> str | None:
+    name = node.id
+    if not isinstance(scene.error, NameError):
+        return None
+    function = scene.source.function(node)
+    targets = [other for other in ast.walk(function or node) if isinstance(other, ast.Name) and other.id == name]
+    if assigned := [target for target in targets if isinstance(target.ctx, ast.Store)]:
+        setter = scene.source.place(assigned[0])
+        if callable(scene.source.namespace.get(name, vars(builtins).get(name))):
+            return f"Your variable `{name}`, on {setter}, hides the function of that name. Give it another name."
+        if isinstance(scene.source.parent(node), ast.AugAssign) and len(assigned) == 1:
+            return f"`{name}` is updated here, but has no first value in this function. Set one, or use `nonlocal`."
+        return f"`{name}` has no value yet. It is set on {setter}, and for this input that line has not run."
+    if hasattr(scene.replay.variables.get("self"), name):
+        return f"There is no variable `{name}`. The object's own is `self.{name}`."
+    if name in _IMPORTS or name in sys.stdlib_module_names:
+        return f"`{name}` has not been imported. Add `{_IMPORTS.get(name, f'import {name}')}` to your cell."
+    known = [*scene.replay.variables, *scene.source.namespace, *vars(builtins)]
+    if close := difflib.get_close_matches(name, known, n=1, cutoff=0.75):
+        return f"Nothing is named `{name}`. Did you mean `{close[0]}`?"
+    if callable(vars(torch).get(name)):
+        return f"Nothing is named `{name}`. torch's function is `torch.{name}`."
+    return f"`{name}` is not an argument or a variable of your function, and no cell that has run defines it."
+
+
+def recursion(scene: Scene, node: ast.AST) -> str | None:
+    function = scene.source.function(node)
+    if isinstance(scene.error, RecursionError) and function:
+        return f"`{function.name}` keeps calling itself, and for this input never reaches a case that returns."
+    return None
+
+
+def many_truths(scene: Scene, node: ast.AST) -> str | None:
+    if not scene.says("Boolean value of Tensor", "truth value of an array"):
+        return None
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in ("max", "min"):
+        name = node.func.id
+        return (
+            f"Python's `{name}` compares whole objects, and can't work value by value. "
+            f"Use the tensor's `.{name}()` or `.clamp()`."
+        )
+    tensors = [operand for operand in scene.operands() if isinstance(operand.value, Tensor)]
+    many = [operand for operand in tensors if operand.value.numel() != 1]
+    uses_words = any(isinstance(part, ast.BoolOp | ast.Not) for part in ast.walk(getattr(node, "test", node)))
+    needs = "`and`, `or` and `not` need" if uses_words else "a condition needs"
+    cure = "`&`, `|` and `~` work" if uses_words else "`torch.where` chooses"
+    return (
+        f"{many[0]} holds {counted(many[0].value.numel(), 'value')}, and {needs} a single True or False. "
+        f"`.any()` and `.all()` give one, and {cure} value by value."
+    )
+
+
+def in_place_refused(scene: Scene, node: ast.AST) -> str | None:
+    if scene.says("leaf Variable", "is being modified inplace"):
+        return (
+            "This line changes, in place, a tensor that needs a gradient. Make a new tensor, or use `torch.no_grad()`."
+        )
+    if scene.says("more than one element of the written-to", "refer to a single memory location"):
+        return "This line writes to a tensor whose memory it is also reading. `clone` one of the two first."
+    if scene.says("does not require grad and does not have a grad_fn"):
+        return "No gradient reaches this tensor: it was made under `no_grad`, or detached, or rebuilt from a number."
+    if scene.says("backward through the graph a second time"):
+        return "`backward` has already run on this loss. Run the model again for each step."
+    if scene.says("grad can be implicitly created only for scalar"):
+        return "`backward` needs a loss that is one number, and yours has several."
+    if scene.says("as parameter", "torch.nn.Parameter or None expected"):
+        return "A module's weight must be a parameter, and this is a plain tensor. Wrap it in `nn.Parameter(...)`."
+    return None
+
+
+def changed_while_looping(scene: Scene, node: ast.AST) -> str | None:
+    if scene.says("during iteration") and (operands := scene.operands()):
+        return f"The loop adds to or removes from {operands[0]} while it runs over it. Loop over a copy: `list(...)`."
+    return None
+
+
+def unhashable(scene: Scene, node: ast.AST) -> str | None:
+    if not scene.says("unhashable type"):
+        return None
+    kind = str(scene.error).rpartition("unhashable type: ")[2].strip("')")
+    found = [operand for operand in scene.operands() if type(operand.value).__name__ == kind]
+    cure = "Make a `tuple` of it, or add its items one by one." if kind == "list" else "Use a key that can't change."
+    lead = f"{found[-1].described}. " if found else ""
+    return f"{lead}A {kind} can't be a member of a set or a key of a dict. {cure}"
+
+
+def unpacking(scene: Scene, node: ast.Tuple | ast.List) -> str | None:
+    wanted = f"{quote(node)} asks for {counted(len(node.elts), 'value')}"
+    match scene.source.parent(node):
+        case ast.Assign(value=value):
+            given = scene.operand(value)
+            if isinstance(given.value, Sized) and getattr(given.value, "ndim", None) != 0:
+                return f"{wanted}, and {given} has {len(given.value)}: it is {describe(given.value)}."
+            return f"{wanted}, and {given.described}."
+        case ast.For(iter=items) | ast.comprehension(iter=items):
+            return f"{wanted}, and {_item_of(scene, scene.operand(items))}"
+    return None
+
+
+def _item_of(scene: Scene, items: Operand) -> str:
+    if isinstance(items.value, dict):
+        return f"looping over the dict {items} gives only its keys. Use `.items()`."
+    if isinstance(items.value, Sized) and len(items.value):
+        return f"an item of {items} is {describe(next(iter(items.value)))}."  # type: ignore[call-overload]
+    if scene.says("non-iterable"):
+        return f"each item of {items} is a single {str(scene.error).split()[-2]}."
+    return f"each item of {items} has {'more' if scene.says('too many') else 'fewer'}."
+
+
+def not_iterable(scene: Scene, node: ast.AST) -> str | None:
+    if not scene.says("not iterable", "iteration over a 0-d"):
+        return None
+    single = next(
+        op for op in scene.operands() if not hasattr(op.value, "__iter__") or getattr(op.value, "ndim", 1) == 0
+    )
+    cure = " To count up to it, use `range`. To treat it as one item, put it in a list." * isinstance(single.value, int)
+    return f"{single.described}, and a loop needs several items.{cure}"
+
+
+def own_refusal(scene: Scene, node: ast.Raise | ast.Assert) -> str | None:
+    if isinstance(scene.error, NotImplementedError):
+        return "The stub's `raise NotImplementedError()` is still there, and this input reaches it."
+    kind = type(scene.error).__name__
+    return f"Your own line raises {kind} for this input, and that is not what the exercise asks for here."

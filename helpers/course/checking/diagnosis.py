@@ -1,0 +1,100 @@
+"""Why an answer is wrong. A line that starts "Mistake: " is certain, and one that starts "Likely: " is not."""
+
+import ast
+from dataclasses import dataclass
+
+from helpers.course.checking.crashes import cause_of
+from helpers.course.checking.crashes.scene import Scene
+from helpers.course.checking.drawing import clues
+from helpers.course.checking.endless import Endless
+from helpers.course.checking.evidence import EXPERIMENT_LINES, Evidence
+from helpers.course.checking.exercise import Mistake
+from helpers.course.checking.probes import probe
+from helpers.course.checking.repair import find_repair
+from helpers.course.checking.repair.omissions import find_omission
+from helpers.course.checking.replay import replay
+from helpers.course.checking.report import counterexample, own_words
+from helpers.course.checking.special import special_case
+
+# A listed mistake is likely if it acts as the answer does on this share of the cases that either of them fails.
+RESEMBLANCE = 0.75
+
+
+@dataclass(frozen=True)
+class Match:
+    mistake: Mistake
+    share: float
+
+    @property
+    def is_certain(self) -> bool:
+        return self.share == 1
+
+    def __str__(self) -> str:
+        return f"{'Mistake' if self.is_certain else 'Likely'}: {self.mistake.name}.\n{self.mistake.explanation}"
+
+
+def diagnose(evidence: Evidence) -> tuple[str, str | None]:
+    """Return the message for the smallest failing input, and the name of the listed mistake if one is certain."""
+    index = evidence.failing[0]
+    scene = _scene(evidence, index)
+    match = None if evidence.breach or evidence.actual[index].crashed else recognise(evidence)
+    is_listed = match is not None and match.is_certain
+    causes = [str(match)] if is_listed else _causes(evidence, scene, match)
+    message = "\n\n".join(filter(None, [*counterexample(evidence, index, scene), *causes]))
+    return message, match.mistake.name if match and is_listed else None
+
+
+def _causes(evidence: Evidence, scene: Scene | None, resembled: Match | None) -> list[str]:
+    """What is certain about the answer, and then where its fault is likely to be."""
+    outcome = evidence.actual[evidence.failing[0]]
+    certain = evidence.breach or (cause_of(scene) if scene and outcome.crashed else probe(evidence))
+    if certain:
+        repair = find_repair(evidence)
+        return [f"Mistake: {certain}", repair and f"Likely: {repair}"]
+    error = own_words(outcome.error) if outcome.error and outcome.crashed else ""
+    if repair := find_repair(evidence):
+        return [error, f"Likely: {repair}"]
+    if resembled:
+        return [str(resembled)]
+    if outcome.error is not None:
+        return [error]
+    likely = find_omission(evidence) or special_case(evidence)
+    return ["\n".join(_clues(evidence, with_count=not likely)), likely and f"Likely: {likely}"]
+
+
+def recognise(evidence: Evidence) -> Match | None:
+    """The listed mistake that behaves most like the answer, if any comes close."""
+    failing, matches = set(evidence.failing), []
+    # Unrelated faults crash with the same error, so a likeness counts only if it also shows in a result.
+    telling = [index for index in evidence.failing if not evidence.actual[index].crashed]
+    for mistake in evidence.exercise.mistakes:
+        first = ((evidence.actual[index], evidence.run(mistake.function, index)) for index in telling[:3])
+        if not any(own.matches(listed, evidence.exercise.tolerance) for own, listed in first):
+            continue
+        outcomes = [evidence.run(mistake.function, index) for index in range(len(evidence.actual))]
+        alike = failing - evidence.differences(outcomes, evidence.actual)
+        matches.append(Match(mistake, len(alike) / len(failing | evidence.differences(evidence.expected, outcomes))))
+    return max((match for match in matches if match.share >= RESEMBLANCE), key=lambda match: match.share, default=None)
+
+
+def _scene(evidence: Evidence, index: int) -> Scene | None:
+    """Run the answer again to see its values at the error. Return None if it then fails in another way."""
+    error, source = evidence.actual[index].error, evidence.source
+    if error is None or source is None:
+        return None
+    again = replay(evidence.exercise, source, evidence.cases[index], EXPERIMENT_LINES)
+    if again.stopped_at is None or again.error is None or type(again.error) is not type(error):
+        return None
+    node = again.stopped_at
+    if isinstance(error, Endless):
+        loops = [outer for outer in source.ancestors(node) if isinstance(outer, ast.While | ast.For)]
+        node = next((loop for loop in reversed(loops) if isinstance(loop, ast.While)), loops[-1] if loops else node)
+    return Scene(source, again, node, again.error)
+
+
+def _clues(evidence: Evidence, with_count: bool) -> list[str]:
+    index = evidence.failing[0]
+    remarks = clues(evidence.expected[index].value, evidence.actual[index].value, evidence.exercise.tolerance)
+    if with_count and (right := len(evidence.actual) - len(evidence.failing)):
+        remarks.append(f"You are right on {right} of {len(evidence.actual)} inputs. What is special about this one?")
+    return remarks

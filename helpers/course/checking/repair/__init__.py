@@ -1,0 +1,64 @@
+"""Finding the faulty place in an answer, by trying small changes to a copy of it until one passes every input.
+
+This names mistakes that nobody foresaw. A change that passes may only make up for a fault elsewhere, so what it finds
+is called likely, and not certain.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from helpers.course.checking.evidence import EXPERIMENT_LINES, Evidence, patiently
+from helpers.course.checking.repair import blocks, expressions
+from helpers.course.checking.repair.edit import Edit, Workbench
+from helpers.course.checking.replay import replay
+from helpers.course.checking.source import Source
+
+# A changed copy of code that uses one of these could harm a file.
+_REACHES_OUTSIDE = {"open", "os", "shutil", "subprocess", "pathlib", "Path", "tempfile", "save", "get_ipython", "input"}
+
+
+def find_repair(evidence: Evidence) -> str:
+    """Say which change makes the answer pass, and what kind of mistake that mends. Return "" if none is found."""
+    source = evidence.source
+    if source is None or _names(source) & _REACHES_OUTSIDE:
+        return ""
+    bench = Workbench(source)
+    for index in {*evidence.failing[:2], len(evidence.cases) - 1}:  # Several inputs, so that more branches run.
+        bench.learn(replay(evidence.exercise, source, evidence.cases[index], EXPERIMENT_LINES))
+    for edit in patiently(_edits(bench)):
+        with edit.applied(), suppress(SyntaxError):  # Such as a `break` that has been moved out of its loop.
+            if evidence.is_right(source.build()):
+                return f"{edit.cause} {edit.instruction()}, and your answer passes."
+    return ""
+
+
+def _names(source: Source) -> set[str]:
+    return {getattr(node, "id", None) or getattr(node, "attr", "") for node in source.nodes}
+
+
+def _edits(bench: Workbench) -> Iterator[Edit]:
+    """The most telling kinds of change come first, and those that could pass by luck come last."""
+    kinds = [
+        blocks.lost_results,
+        expressions.comparisons,
+        expressions.truth_tests,
+        expressions.options,
+        expressions.sibling_functions,
+        expressions.operators,
+        expressions.numbers,
+        expressions.other_literals,
+        blocks.assignments,
+        blocks.control_flow,
+        blocks.placement,
+        expressions.order,
+        expressions.other_names,
+        expressions.slices,
+        expressions.indices_of_tensors,
+        expressions.extra_steps,
+        expressions.missing_steps,
+        expressions.off_by_one,
+        blocks.extra_statements,
+        expressions.missing_terms,
+    ]
+    for kind in kinds:
+        yield from bench.with_repeats(kind(bench))

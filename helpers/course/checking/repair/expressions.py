@@ -1,0 +1,332 @@
+"""Changes to expressions. Each function yields one kind of change, in every place where it fits."""
+
+import ast
+from collections.abc import Iterator
+from itertools import combinations
+from typing import Any
+
+from torch import Tensor
+
+from helpers.course.checking.describing import is_torch_pair
+from helpers.course.checking.repair import slips
+from helpers.course.checking.repair.edit import Edit, Workbench, called_name, changed, fill
+from helpers.course.checking.source import code_text, quote
+
+Edits = Iterator[Edit]
+
+
+def comparisons(bench: Workbench) -> Edits:
+    for node in bench.each(ast.Compare):
+        for index, operator in enumerate(node.ops):
+            for other, cause in slips.COMPARISONS.get(type(operator), []):
+                yield bench.replace(
+                    node, changed(node, ops=[*node.ops[:index], other(), *node.ops[index + 1 :]]), cause
+                )
+
+
+def truth_tests(bench: Workbench) -> Edits:
+    falsy = "Python takes 0 and empty things for false too, and not only None."
+    for node in bench.each(ast.BoolOp):
+        other = ast.Or() if isinstance(node.op, ast.And) else ast.And()
+        yield bench.replace(node, changed(node, op=other), "`and` and `or` are mixed up.")
+        if isinstance(node.op, ast.Or) and len(node.values) == 2:
+            yield bench.rewrite(node, "A if A is not None else B", falsy, A=node.values[0], B=node.values[1])
+    for test in _tests(bench):
+        match test:
+            case ast.UnaryOp(op=ast.Not(), operand=operand):
+                yield bench.rewrite(test, "A is None", falsy, A=operand)
+                yield bench.replace(test, operand, "a condition is the wrong way round.")
+            case ast.Compare(left=key, ops=[ast.In()], comparators=[owner]) if isinstance(bench.value(owner), dict):
+                yield bench.rewrite(
+                    test, "A.get(B)", "a key can be present, and its value still false.", A=owner, B=key
+                )
+            case ast.Compare() | ast.BoolOp():
+                pass
+            case _:
+                yield bench.rewrite(test, "X is not None", falsy)
+                yield bench.rewrite(test, "not X", "a condition is the wrong way round.")
+
+
+def _tests(bench: Workbench) -> Iterator[ast.expr]:
+    for node in bench.source.nodes:
+        if isinstance(node, ast.If | ast.While | ast.IfExp):
+            yield node.test
+        yield from node.values if isinstance(node, ast.BoolOp) else getattr(node, "ifs", [])
+
+
+def options(bench: Workbench) -> Edits:
+    """Keyword arguments that are missing, surplus, or confused with another."""
+    for call in bench.each(ast.Call):
+        name, given = called_name(call), [keyword.arg for keyword in call.keywords]
+        for functions, option, values, cause in slips.OPTIONS:
+            for value in values if name in functions.split() and option not in given else ():
+                keywords = [*call.keywords, ast.keyword(option, fill(value))]
+                yield bench.replace(call, changed(call, keywords=keywords), cause.format(name=name))
+        if name in slips.REDUCTIONS.split() and not call.keywords:
+            keywords = fill("f(dim=-1, keepdim=True)").keywords
+            whole = changed(call, keywords=keywords)
+            cause = f"`{name}` runs over the whole tensor, where each row needs its own."
+            yield bench.rewrite(call, "A.values" if name in ("max", "min") else "A", cause, A=whole)
+        for keyword in call.keywords:
+            rest = [other for other in call.keywords if other is not keyword]
+            yield bench.replace(
+                call, changed(call, keywords=rest), f"`{name}` should not be given `{keyword.arg}` here."
+            )
+            if keyword.arg in ("min", "max"):
+                opposite = changed(keyword, arg="max" if keyword.arg == "min" else "min")
+                yield bench.replace(
+                    call, changed(call, keywords=[*rest, opposite]), "a bound is set on the wrong side."
+                )
+
+
+def sibling_functions(bench: Workbench) -> Edits:
+    for call in bench.each(ast.Call):
+        name = called_name(call)
+        for family, difference in slips.SIBLINGS.items():
+            for other in [other for other in family.split() if other != name] if name in family.split() else []:
+                field = "attr" if isinstance(call.func, ast.Attribute) else "id"
+                cause = f"`{name}` stands where `{other}` is needed. {difference}".strip()
+                yield bench.replace(call, changed(call, func=changed(call.func, **{field: other})), cause)
+        match call:
+            case ast.Call(func=ast.Name(id="len"), args=[tensor]) if isinstance(bench.value(tensor), Tensor):
+                for axis in (-1, 1, 2):
+                    cause = "`len` of a tensor is the size of its first axis, and another axis is needed."
+                    yield bench.rewrite(call, f"A.shape[{axis}]", cause, A=tensor)
+            case ast.Call(func=ast.Attribute(value=ast.Name(id="math"), attr=function), args=[tensor]):
+                cause = "`math` works on one number, and a tensor needs torch's function."
+                yield bench.rewrite(call, f"torch.{function}(A)", cause, A=tensor)
+            case ast.Call(func=ast.Attribute(value=items, attr="pop"), args=arguments):
+                yield bench.rewrite(
+                    call, "A.pop()" if arguments else "A.pop(0)", "an item is taken from the wrong end.", A=items
+                )
+            case ast.Call(func=ast.Attribute(value=items, attr="append"), args=[item]):
+                yield bench.rewrite(call, "A.insert(0, B)", "an item is put at the wrong end.", A=items, B=item)
+            case ast.Call(func=ast.Attribute(value=items, attr="insert"), args=[_, item]):
+                yield bench.rewrite(call, "A.append(B)", "an item is put at the wrong end.", A=items, B=item)
+
+
+def operators(bench: Workbench) -> Edits:
+    operations: list[ast.BinOp | ast.AugAssign] = [*bench.each(ast.BinOp), *bench.each(ast.AugAssign)]
+    for operation in operations:
+        for other, cause in slips.OPERATORS.get(type(operation.op), []):
+            yield bench.replace(operation, changed(operation, op=other()), cause)
+    for test in bench.each(ast.BoolOp):
+        cause = "`and` and `or` don't work on a tensor value by value, and `&` and `|` do."
+        template = "A & B" if isinstance(test.op, ast.And) else "A | B"
+        if len(test.values) == 2 and isinstance(bench.value(test.values[0]), Tensor):
+            yield bench.rewrite(test, template, cause, A=test.values[0], B=test.values[1])
+    grouping = "the operators bind in another order than you mean, so brackets are needed or misplaced."
+    for node in bench.each(ast.BinOp):
+        if isinstance(node.op, ast.FloorDiv):
+            yield bench.rewrite(
+                node, "(A + B - 1) // B", "`//` rounds down, and this count must round up.", A=node.left, B=node.right
+            )
+        if isinstance(left := node.left, ast.BinOp):
+            yield bench.replace(node, changed(left, right=changed(node, left=left.right)), grouping)
+        if isinstance(right := node.right, ast.BinOp):
+            yield bench.replace(node, changed(right, left=changed(node, right=right.left)), grouping)
+    for choice in bench.each(ast.IfExp):
+        if isinstance(total := choice.body, ast.BinOp):
+            yield bench.replace(choice, changed(total, right=changed(choice, body=total.right)), grouping)
+
+
+def numbers(bench: Workbench) -> Edits:
+    for node in bench.each(ast.expr):
+        parent = bench.source.parent(node)
+        value = ast.literal_eval(node) if _is_literal(node) and not isinstance(parent, ast.UnaryOp) else None
+        if isinstance(value, bool):
+            yield bench.rewrite(node, repr(not value), "True and False are mixed up.")
+        elif isinstance(value, int) and (operation := _takes_as_axis(bench, node)):
+            for axis in sorted({-1, 0, 1, 2, -2} - {value}, key=abs):
+                yield bench.rewrite(node, str(axis), f"{operation} the wrong axis.")
+        elif isinstance(value, int | float):
+            is_index = isinstance(parent, ast.Subscript | ast.Tuple)
+            cause = "an index picks the wrong item." if is_index else "a number is wrong."
+            for other in dict.fromkeys([value + 1, value - 1, -value, 0, 1, -1, value * 2, value // 2]):
+                if other != value:
+                    yield bench.rewrite(node, str(other), cause)
+            if isinstance(parent, ast.Assign) or called_name(parent).startswith(("masked_fill", "where", "full")):
+                yield bench.rewrite(node, "float('-inf')", "only minus infinity rules a score out.")
+
+
+def other_literals(bench: Workbench) -> Edits:
+    for braces in bench.each(ast.Dict):
+        if not braces.keys:
+            yield bench.rewrite(braces, "set()", "`{}` is an empty dict, and not an empty set.")
+    docstrings = {statement.value for statement in bench.each(ast.Expr)}
+    texts = {node: node.value for node in bench.each(ast.Constant) if node not in docstrings}
+    strings = {node: text for node, text in texts.items() if isinstance(text, str)}
+    for node, text in strings.items():
+        for other in dict.fromkeys([*slips.misspellings(text), *strings.values()]):
+            if other != text:
+                yield bench.replace(node, ast.Constant(other), "a string is not quite the right one.")
+
+
+def _is_literal(node: ast.expr) -> bool:
+    match node:
+        case ast.Constant() | ast.UnaryOp(op=ast.USub(), operand=ast.Constant()):
+            return True
+    return False
+
+
+def _takes_as_axis(bench: Workbench, number: ast.AST) -> str:
+    """Such as "`sum` works along", if the number is an axis."""
+    parent = bench.source.parent(number)
+    if isinstance(parent, ast.keyword) and parent.arg in ("dim", "axis"):
+        return f"`{called_name(bench.source.parent(parent))}` works along"
+    if called_name(parent) == "size" or (
+        isinstance(parent, ast.Subscript) and code_text(parent.value).endswith(".shape")
+    ):
+        return "a size is read from"
+    return f"`{called_name(parent)}` works along" if called_name(parent) in slips.TAKE_AN_AXIS.split() else ""
+
+
+def order(bench: Workbench) -> Edits:
+    for node in bench.each(ast.BinOp):
+        yield bench.replace(
+            node,
+            changed(node, left=node.right, right=node.left),
+            "the two sides of an operator are in the wrong order.",
+        )
+    for choice in bench.each(ast.IfExp):
+        yield bench.replace(
+            choice,
+            changed(choice, body=choice.orelse, orelse=choice.body),
+            "the two outcomes of a condition are swapped.",
+        )
+    for holder in (*bench.each(ast.Call), *bench.each(ast.Tuple), *bench.each(ast.List)):
+        field, noun = ("args", "arguments") if isinstance(holder, ast.Call) else ("elts", "items")
+        items = getattr(holder, field)
+        for first, second in combinations(range(len(items)), 2):
+            swapped = list(items)
+            swapped[first], swapped[second] = items[second], items[first]
+            yield bench.replace(holder, changed(holder, **{field: swapped}), f"two {noun} are in the wrong order.")
+    for call in bench.each(ast.Call):
+        if isinstance(call.func, ast.Attribute) and call.args:
+            turned = changed(call, func=changed(call.func, value=call.args[0]), args=[call.func.value, *call.args[1:]])
+            if type(bench.value(call.func.value)) is type(bench.value(call.args[0])):
+                yield bench.replace(call, turned, f"the two sides of `{call.func.attr}` are swapped.")
+
+
+def other_names(bench: Workbench) -> Edits:
+    for node, value in bench.seen():
+        if _is_exponent(bench, node):
+            continue
+        variables = bench.variables(node)
+        if isinstance(node, ast.Name) and node.id in variables:
+            for name in [name for name, other in variables.items() if name != node.id and _alike(value, other)]:
+                yield bench.rewrite(node, name, f"`{node.id}` stands where `{name}` is needed.")
+        elif isinstance(node, ast.Attribute) and not callable(value):
+            owner = bench.value(node.value)
+            for name in [name for name, other in _fields(owner) if name != node.attr and _alike(value, other)]:
+                yield bench.replace(node, changed(node, attr=name), f"`.{node.attr}` stands where `.{name}` is needed.")
+        elif isinstance(node, ast.Constant) and type(value) in (int, float):
+            for name in [name for name, other in variables.items() if type(other) in (int, float)]:
+                yield bench.rewrite(node, name, f"a fixed number stands where `{name}` is needed.")
+
+
+def _fields(owner: Any) -> list[tuple[str, Any]]:
+    """The public fields and properties of a small object, such as a request."""
+    names = [name for name in dir(owner) if not name.startswith("_")]
+    if is_torch_pair(owner):
+        names = ["values", "indices"]
+    return [(name, getattr(owner, name, None)) for name in names] if len(names) <= 16 else []
+
+
+def _is_exponent(bench: Workbench, node: ast.AST) -> bool:
+    """Another variable there could make a number too large to compute."""
+    for outer in bench.source.ancestors(node):
+        parent = bench.source.parent(outer)
+        if isinstance(parent, ast.BinOp) and isinstance(parent.op, ast.Pow | ast.LShift) and parent.right is outer:
+            return True
+    return False
+
+
+def _alike(value: Any, other: Any) -> bool:
+    is_data = not callable(value) or hasattr(value, "forward")
+    return is_data and (other is None or type(value) is type(other) or {type(value), type(other)} == {int, float})
+
+
+def slices(bench: Workbench) -> Edits:
+    for node in bench.each(ast.Slice):
+        if isinstance(node.upper, ast.UnaryOp):
+            yield bench.rewrite(node.upper, "X or None", "minus 0 is 0, so a slice that should drop nothing is empty.")
+        if node.lower or node.upper:
+            yield bench.replace(
+                node, changed(node, lower=node.upper, upper=node.lower), "a slice keeps the wrong part."
+            )
+        for bound in [bound for bound in ("lower", "upper") if getattr(node, bound)]:
+            yield bench.replace(node, changed(node, **{bound: None}), "a slice leaves out too much.")
+            yield bench.rewrite(getattr(node, bound), "-X", "a slice counts from the wrong end.")
+
+
+def indices_of_tensors(bench: Workbench) -> Edits:
+    for node in bench.each(ast.Subscript):
+        if isinstance(bench.value(node.value), Tensor):
+            indices = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+            variants = [
+                [ast.Slice(), *indices],
+                [ast.Constant(...), *indices],
+                [ast.Slice(), ast.Slice(), *indices],
+                [ast.Constant(0), *indices],
+                indices[1:],
+                [*indices, fill("-1")],
+            ]
+            for variant in filter(None, variants):
+                yield bench.replace(
+                    node, changed(node, slice=ast.Tuple(variant, ast.Load())), "an index is applied to the wrong axis."
+                )
+
+
+def extra_steps(bench: Workbench) -> Edits:
+    for node in bench.each(ast.expr):
+        match node:
+            case ast.Call(func=ast.Attribute(value=inner, attr=name)) if name not in ("clone", "detach"):
+                inner = node.args[0] if code_text(inner) in ("torch", "math", "F") and node.args else inner
+                yield bench.replace(node, inner, f"`{name}` should not be applied here.")
+            case ast.Call(func=ast.Name(id=name), args=[inner, *_]) if name != "deepcopy":
+                yield bench.replace(node, inner, f"`{name}` should not be applied here.")
+            case ast.Attribute(value=inner, attr="T" | "mT"):
+                yield bench.replace(node, inner, "a tensor is transposed that should not be.")
+            case ast.Subscript(value=inner, ctx=ast.Load()):
+                yield bench.replace(node, inner, "only a part is taken, where the whole is needed.")
+            case ast.UnaryOp(operand=inner, op=ast.USub() | ast.Invert()):
+                yield bench.replace(node, inner, "a sign or a mask is reversed.")
+            case ast.List(elts=[inner], ctx=ast.Load()):
+                yield bench.replace(node, inner, "a value is wrapped in one list too many.")
+            case ast.BinOp(left=left, right=right) | ast.BoolOp(values=[left, right]):
+                for kept, surplus in ((left, right), (right, left)):
+                    is_one = code_text(surplus) == "1"
+                    yield bench.replace(
+                        node, kept, "a count is off by one." if is_one else f"{quote(surplus)} doesn't belong here."
+                    )
+
+
+def missing_steps(bench: Workbench) -> Edits:
+    for applies_to, template, cause in slips.STEPS:
+        for node, value in bench.seen():
+            if applies_to(value) and not isinstance(node, ast.Constant):
+                yield bench.rewrite(node, template, cause.format(X=quote(node)))
+
+
+def off_by_one(bench: Workbench) -> Edits:
+    for node, value in bench.seen():
+        if slips.is_whole(value) and not _is_literal(node) and not isinstance(bench.source.parent(node), ast.Attribute):
+            yield bench.rewrite(node, "X + 1", "a count or a position is 1 too low.")
+            yield bench.rewrite(node, "X - 1", "a count or a position is 1 too high.")
+
+
+def missing_terms(bench: Workbench) -> Edits:
+    """A factor, an offset or a limit that is left out of a whole expression."""
+    for node, value in bench.seen():
+        is_outermost = isinstance(
+            bench.source.parent(node), ast.Assign | ast.AugAssign | ast.Return | ast.Call | ast.Slice | ast.Compare
+        )
+        if not is_outermost or _is_exponent(bench, node):
+            continue
+        variables = {name: other for name, other in bench.variables(node).items() if name != code_text(node)}
+        for name, other in variables.items():
+            for template in slips.terms(value, other):
+                yield bench.rewrite(node, template, f"`{name}` is left out of a calculation.", Y=fill(name))
+        if type(value) in (int, float):
+            yield bench.rewrite(node, "2 * X", "a factor of 2 is missing.")
