@@ -83,7 +83,7 @@ def browser_page(url: str, width: int = 1280, screenshot: Path | None = None) ->
 
 def notebook(page: Page) -> Locator:
     """The notebook whose tab is in front."""
-    return page.locator(".jp-NotebookPanel:not(.lm-mod-hidden, [aria-hidden=true]) .jp-Notebook")
+    return page.locator(".jp-NotebookPanel .jp-Notebook:visible")
 
 
 def wait_for_kernel(page: Page) -> None:
