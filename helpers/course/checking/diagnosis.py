@@ -36,6 +36,15 @@ class Match:
 def diagnose(evidence: Evidence) -> tuple[str, str | None]:
     """Return the message for the smallest failing input, and the name of the listed mistake if one is certain."""
     index = evidence.failing[0]
+    try:
+        return _diagnose(evidence, index)
+    except Exception:  # The learner's values can be anything, and may raise when they are looked at.
+        error = evidence.actual[index].error
+        said = own_words(error) if error and evidence.actual[index].crashed else ""
+        return "\n\n".join(filter(None, [*counterexample(evidence, index, scene=None), said])), None
+
+
+def _diagnose(evidence: Evidence, index: int) -> tuple[str, str | None]:
     scene = _scene(evidence, index)
     match = None if evidence.breach or evidence.actual[index].crashed else recognise(evidence)
     is_listed = match is not None and match.is_certain

@@ -59,7 +59,8 @@ def judge(
             if isinstance(actual[-1].error, Endless):
                 break
 
-    if all(isinstance(outcome.error, NotImplementedError) for outcome in actual):
+    # torch raises NotImplementedError too, for a dtype that an operation lacks, but it gives a reason.
+    if all(isinstance(outcome.error, NotImplementedError) and not outcome.error.args for outcome in actual):
         cure = "Replace `raise NotImplementedError()` with your code, run that cell, and then this one."
         return Verdict(exercise.name, "not written yet", cure)
     if watch.culprit:

@@ -1,0 +1,176 @@
+"""The probes and searches that suit every exercise, on exercises that list no mistake."""
+
+import os
+import sys
+from dataclasses import replace
+
+import pytest
+
+from helpers.course import checker
+from helpers.course.checking import endless, evidence
+from helpers.course.checking.checker import CheckFailed, exercises_of
+from helpers.course.checking.judge import judge
+from helpers.course.notice import WIDTH, Notice, wrapped
+from tests.course.trials import run_cell, verdict_on
+
+LESSONS = {"01_generation_loop", "02_batching", "04_kv_cache", "05_long_chats", "10_aotinductor", "11_many_processes"}
+POSITIONS = "(mask.cumsum(-1) - 1).clamp(min=0)"
+MASK = "torch.ones(new, cached + new).tril(cached)"
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    monkeypatch.setattr(evidence, "PATIENCE", float("inf"))
+
+
+def unlisted(code, **changes):
+    """The verdict on the cell's last function, with the exercise's list of mistakes emptied."""
+    namespace = {}
+    run_cell(f"import math, torch\n{code}", namespace)
+    name = [*namespace][-1]
+    lesson = next(exercises for exercises in map(exercises_of, sorted(LESSONS)) if name in exercises)
+    return judge(replace(lesson[name], mistakes=[], **changes), namespace[name], lesson, namespace)
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        (
+            "def to_probabilities(logits, t):\n"
+            "    e = ((logits - logits.amax(-1, keepdim=True)) / max(t, 1e-9)).exp()\n"
+            "    return e / e.sum()",
+            "right on each row alone",
+        ),
+        (f"def causal_mask(cached, new): return {MASK} == 0", "True and False are swapped"),
+        (f"def causal_mask(cached, new): return {MASK}.bool().T", "last two axes are swapped"),
+        (f"def causal_mask(cached, new): return {MASK}.long()", "should be a bool tensor"),
+        (f"def causal_mask(new, cached): return {MASK}.bool()", "uses `cached` where `new` belongs"),
+        ("def shard(rows, rank, world_size): return rows[::world_size]", "if `rank` were always 0"),
+        ("def shard(rows, rank, world_size): return rows[rank + 1 :: world_size]", "if `rank` were 1 larger"),
+        (f"def position_ids(mask): return mask.copy_({POSITIONS})", "changes its argument `mask`"),
+        ("def shard(rows, rank, world_size): return tuple(rows[rank::world_size])", "should be a list"),
+    ],
+)
+def test_a_probe_is_certain_of_its_cause(code, cause):
+    verdict = unlisted(code)
+    assert not verdict.passed and cause in verdict.detail.partition("\nMistake: ")[2]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        f"def position_ids(mask): return mask.copy_({POSITIONS})",
+        "def shard(rows, rank, world_size): return tuple(rows[rank::world_size])",
+    ],
+)
+def test_an_exercise_that_is_not_strict_goes_by_values_alone(code):
+    assert unlisted(code, strict=False).passed
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ("def position_ids(mask): return (mask.cumsum(0) - 1).clamp(min=0)", "`cumsum` works along the wrong axis"),
+        (
+            "def position_ids(mask):\n    counts = mask.cumsum(-1) - 1\n    counts.clamp(min=0)\n    return counts",
+            "Change `counts.clamp(min=0)` to `counts = counts.clamp(min=0)` on line 4",
+        ),
+        (
+            "def count(mask): return mask.cumsum(-1) + 1\ndef position_ids(mask): return count(mask).clamp(min=0)",
+            "on line 2 of `count`",
+        ),
+        (
+            "def crop_cache(cache, length):\n"
+            "    for layer in cache:\n"
+            "        layer.keys = layer.keys[:, :length]\n"
+            "        layer.values = layer.values[:, :length]",
+            "do the same in the other place",
+        ),
+        (
+            "def shard(rows, rank, world_size):\n"
+            "    own = []\n"
+            "    while rank < len(rows):\n"
+            "        own.append(rows[rank])\n"
+            "    rank += world_size\n"
+            "    return own",
+            "Move `rank += world_size` (line 6) to the end of that block",
+        ),
+    ],
+)
+def test_a_search_finds_the_likely_fault(code, cause):
+    assert cause in unlisted(code).detail.partition("\nLikely: ")[2]
+
+
+def test_a_step_that_only_the_reference_has_is_named():
+    code = (
+        "def cache_bytes(config, tokens, batch, dtype):\n"
+        "    heads = config['num_attention_heads']\n"
+        "    width = config.get('num_key_value_heads', heads) * config['hidden_size'] // heads\n"
+        "    return 2 * config['num_hidden_layers'] * batch * tokens * width * dtype.itemsize"
+    )
+    assert "leaves out what it does when `config.get('multi_query')`" in unlisted(code).detail
+
+
+def test_the_one_case_that_an_answer_gets_wrong_is_named(monkeypatch):
+    monkeypatch.setattr(evidence, "PATIENCE", -1)
+    code = f"def causal_mask(cached, new): return {MASK}.bool() * (new > 1)"
+    assert "Likely: your answer is right except when `new` is 1." in unlisted(code).detail
+
+
+def test_no_changed_copy_is_run_of_code_that_could_touch_files(tmp_path):
+    kept, scratch = tmp_path / "kept", tmp_path / "scratch"
+    kept.touch()
+    code = (
+        "import os\n"
+        "def shard(rows, rank, world_size):\n"
+        f"    kept, scratch = {str(kept)!r}, {str(scratch)!r}\n"
+        "    if os.path.exists(kept) and os.path.exists(scratch):\n"
+        "        os.remove(kept)\n"
+        "    return rows[:1]"
+    )
+    assert not unlisted(code).passed and os.path.exists(kept)
+
+
+def test_a_search_leaves_the_learners_functions_as_they_were():
+    namespace = {"check": checker("02_batching")}
+    run_cell("def count(mask): return mask.cumsum(-1)\ndef position_ids(mask): return count(mask) * 2", namespace)
+    before = dict(namespace)
+    with pytest.raises(CheckFailed):
+        exec("check(position_ids)", namespace)
+    assert namespace == before and sys.gettrace() is None
+
+
+LOOP = "def position_ids(mask):\n    count = 0\n    while count < 3:\n        {}\n    return mask"
+
+
+def test_an_endless_loop_is_stopped_at_its_line(monkeypatch):
+    monkeypatch.setattr(evidence, "PATIENCE", -1)
+    body = "try: count + 1\n        except Exception: pass"
+    verdict = verdict_on("02_batching", "position_ids", LOOP.format(body))
+    assert verdict.status == "stopped"
+    assert "still running, long after it should have ended, at line 3:\n  while count < 3:" in verdict.detail
+
+
+def test_a_slow_right_answer_is_not_stopped():
+    code = f"def position_ids(mask):\n    for _ in range({endless.MOST_LINES // 100}): pass\n    return {POSITIONS}"
+    assert verdict_on("02_batching", "position_ids", code).passed
+
+
+def test_an_interrupted_check_names_the_line_and_demos_then_use_the_reference(capsys):
+    namespace = {"check": checker("02_batching"), "calls": []}
+    run_cell(LOOP.format("calls.append(1); raise KeyboardInterrupt"), namespace)
+    with pytest.raises(CheckFailed, match="still running at line 4"):
+        exec("check(position_ids)", namespace)
+    exec("check.best('position_ids')", namespace)
+    assert "Running the reference for position_ids" in capsys.readouterr().out and namespace["calls"] == [1]
+
+    run_cell(f"def position_ids(mask): return {POSITIONS}", namespace)
+    exec("check.best('position_ids')", namespace)
+    assert "Running your position_ids" in capsys.readouterr().out
+
+
+def test_a_message_is_wrapped_once_and_between_words():
+    text = "a sentence " * 20 + "\n  " + "code + " * 20
+    lines = Notice(text)._render_traceback_()
+    assert max(map(len, lines)) <= WIDTH and " ".join(lines).split() == text.split()
+    assert wrapped("\n".join(lines)) == lines
