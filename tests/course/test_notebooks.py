@@ -55,6 +55,11 @@ def test_the_opening_states_the_time_and_the_points(lesson):
 
 
 @every_lesson
+def test_the_opening_states_what_every_check_requires(lesson):
+    assert "Return the types that the signature gives, and leave the arguments as they were" in cells(lesson)[0].source
+
+
+@every_lesson
 def test_notebooks_hold_no_outputs_and_have_chosen_ids(lesson):
     for cell in cells(lesson):
         assert not cell.get("outputs") and cell.get("execution_count") is None
@@ -101,7 +106,7 @@ def test_no_lesson_gives_a_command_that_needs_the_clones_folder(lesson):
 def test_text_diagrams_fit_a_small_window(lesson):
     for cell in cells(lesson):
         for diagram in re.findall(r"```text\n(.*?)```", cell.source, flags=re.DOTALL):
-            assert max(map(len, diagram.splitlines())) <= 70, cell.id
+            assert max(map(len, diagram.splitlines())) <= 58, cell.id  # At 1,024 pixels, beside the file browser.
 
 
 def rebound_names(sources):
