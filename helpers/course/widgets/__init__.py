@@ -1,1 +1,1 @@
-"""The lessons' pictures: one module a lesson, built from the pieces in `page` and `plots`."""
+"""The lessons' pictures: one module a lesson, built from the pieces in `page`, `controls` and `plots`."""

@@ -7,7 +7,8 @@ from typing import Any
 import ipywidgets
 import torch
 
-from helpers.course.widgets.page import Markup, chip, explorer, join, legend, paragraph, table
+from helpers.course.widgets.controls import explorer
+from helpers.course.widgets.page import Markup, chip, grid, join, legend, paragraph, table
 from helpers.decoding.padding import left_pad, position_ids
 
 
@@ -27,17 +28,20 @@ def padding_explorer(model: Any, tokenizer: Any, texts: Sequence[str]) -> ipywid
         with torch.no_grad():
             logits = model(ids, attention_mask=mask, position_ids=positions, logits_to_keep=1).logits[:, -1]
 
-        def grid(cells: list[list[Any]]) -> list[list[object]]:
+        def chips(cells: list[list[Any]]) -> list[list[object]]:
             pairs = (zip(row, flags, strict=True) for row, flags in zip(cells, real, strict=True))
             return [[chip(cell, "blue" if flag else "faint") for cell, flag in row] for row in pairs]
 
         words = [[tokenizer.decode(token) for token in row] for row in ids]
         words = [["pad" if word == tokenizer.eos_token else word for word in row] for row in words]
-        grids = {"ids": grid(words), "mask": grid(mask.tolist()), "positions": grid(positions.tolist())}
-        rows = [["" if index else name, *row] for name, cells in grids.items() for index, row in enumerate(cells)]
+        grids = {"ids": chips(words), "mask": chips(mask.tolist()), "positions": chips(positions.tolist())}
+        rows: list[list[object]] = []
+        for name, cells in grids.items():
+            rows += [["" if index else name, *row] for index, row in enumerate(cells)]
+            rows.append([paragraph()])  # A gap between the grids.
         verdicts = [_verdict(tokenizer, *row) for row in zip(texts, alone, logits, strict=True)]
         return join(
-            table(rows),
+            grid(rows),
             legend(blue="real token", faint="padding"),
             paragraph("The next token, read from the last column:"),
             table(verdicts, ["prompt", "alone", "in this batch", "largest change in a logit"]),
@@ -45,9 +49,9 @@ def padding_explorer(model: Any, tokenizer: Any, texts: Sequence[str]) -> ipywid
 
     return explorer(
         render,
-        side=ipywidgets.Dropdown(options=["right", "left"], description="pad on the", layout={"width": "170px"}),
-        pass_mask=ipywidgets.Checkbox(False, description="pass the mask", indent=False, layout={"width": "auto"}),
-        pass_positions=ipywidgets.Checkbox(False, description="pass positions", indent=False, layout={"width": "auto"}),
+        side=ipywidgets.Dropdown(options=["right", "left"], description="pad on the"),
+        pass_mask=ipywidgets.Checkbox(False, description="pass the mask", indent=False),
+        pass_positions=ipywidgets.Checkbox(False, description="pass positions", indent=False),
     )
 
 

@@ -1,11 +1,13 @@
 """Lesson 03's pictures."""
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import ipywidgets
 
-from helpers.course.widgets.page import Markup, chip, explorer, join, legend, paragraph
+from helpers.course.widgets.controls import explorer, text_box
+from helpers.course.widgets.page import Markup, abridged, chip, join, legend, paragraph
 from helpers.text.control import ControlTokens, encode_with_controls
 from helpers.text.templates import Template
 
@@ -15,17 +17,19 @@ ROLE_STYLES = {"system": "orange", "user": "blue", "assistant": "green"}
 def tokens(tokenizer: Any, ids: Sequence[int]) -> Markup:
     """A prompt as the model reads it: a line for each message, coloured by the role that its header names."""
     controls = set(ControlTokens(tokenizer).ids.values())
-    lines: list[list[Markup]] = [[]]
-    style = "plain"
-    for index, token in enumerate(ids):
-        role = _role_after(tokenizer, ids[index + 1 : index + 4]) if token in controls else None
-        if role:
-            style = ROLE_STYLES[role]
-            lines.append([])
-        lines[-1].append(chip(tokenizer.decode(token), "strong" if token in controls else style))
+    opened = [
+        _role_after(tokenizer, ids[at + 1 : at + 4]) if token in controls else None for at, token in enumerate(ids)
+    ]
+    roles = list(accumulate(opened, lambda earlier, role: role or earlier))
+
+    def draw(index: int) -> Markup:
+        style = "strong" if ids[index] in controls else ROLE_STYLES.get(roles[index] or "", "plain")
+        new_line = paragraph() if opened[index] else ""
+        return join(new_line, chip(tokenizer.decode(ids[index]), style))
+
     key = legend(strong="control token", **{style: role for role, style in ROLE_STYLES.items()})
     count = paragraph(f"{len(ids)} tokens, of which {sum(token in controls for token in ids)} are control tokens.")
-    return join(key, *(paragraph(*line) for line in lines if line), count)
+    return join(key, abridged(len(ids), draw), count)
 
 
 def _role_after(tokenizer: Any, ids: Sequence[int]) -> str | None:
@@ -46,7 +50,7 @@ def template_explorer(tokenizers: Mapping[str, Any]) -> ipywidgets.VBox:
     return explorer(
         render,
         model=ipywidgets.Dropdown(options=list(tokenizers), description="template"),
-        system=ipywidgets.Text("Be brief.", description="system message"),
-        message=ipywidgets.Textarea("Who are you?", description="last message", rows=2, layout={"width": "460px"}),
+        system=text_box("system message", "Be brief."),
+        message=text_box("last message", "Who are you?"),
         escape=ipywidgets.Checkbox(False, description="keep content as text", indent=False),
     )

@@ -8,7 +8,8 @@ import ipywidgets
 
 from helpers.backends.fast.blocks import slot_of
 from helpers.course.paged_decoder import Request
-from helpers.course.widgets.page import Markup, chip, explorer, join, legend, paragraph, table
+from helpers.course.widgets.controls import explorer
+from helpers.course.widgets.page import Markup, card, grid, heading, join, legend, paragraph, slot, table
 
 BATCH_SIZE, BLOCK_SIZE = 3, 4
 TRAFFIC = {"A": (2, 12), "B": (1, 2), "C": (3, 4), "D": (2, 3), "E": (1, 10), "F": (3, 2), "G": (2, 7), "H": (1, 3)}
@@ -23,7 +24,7 @@ def static_batches(requests: Sequence[Request], batch_size: int) -> Markup:
         steps = max(request.max_new_tokens for request in batch)
         computed += steps * len(batch)
         for request in batch:
-            useful, idle = [chip(request.name, "blue")] * request.max_new_tokens, [chip("-", "faint")] * steps
+            useful, idle = [slot(request.name, "blue")] * request.max_new_tokens, [slot("-", "faint")] * steps
             rows.append((f"batch {number}" if request is batch[0] else "", join(*(useful + idle)[:steps])))
     wanted = sum(request.max_new_tokens for request in requests)
     return join(
@@ -69,30 +70,31 @@ def _timeline(steps: list[Step]) -> Markup:
             if name not in places:
                 places[places.index(None)] = name
         for line, holder in zip(lines, places, strict=True):
-            line.append(chip(holder, styles[holder]) if holder else chip("-", "faint"))
-    return table([[join(*line)] for line in lines])
+            line.append(slot(holder, styles[holder]) if holder else slot("-", "faint"))
+    return grid([[join(*line)] for line in lines])
 
 
 def _pool(running: list[Request], capacity: int) -> Markup:
-    """A line for each block: its slots, and the requests whose tables list it."""
-    slots = [chip("-", "faint")] * (capacity * BLOCK_SIZE)
+    """A card for each block: its slots, and the requests whose tables list it."""
+    slots = [slot("-", "faint")] * (capacity * BLOCK_SIZE)
     holders = [[request.name for request in running if block in request.table] for block in range(capacity)]
     for request in running:
         for position in range(len(request.tokens)):
-            slot = slot_of(request.table, position, BLOCK_SIZE)
-            own = chip(request.name, "blue" if position < request.cached else "orange")
-            slots[slot] = chip("*", "green") if len(holders[slot // BLOCK_SIZE]) > 1 else own
-    rows = [
-        (f"block {block}", join(*slots[block * BLOCK_SIZE : (block + 1) * BLOCK_SIZE]), " ".join(names) or "free")
+            place = slot_of(request.table, position, BLOCK_SIZE)
+            own = slot(request.name, "blue" if position < request.cached else "orange")
+            slots[place] = slot("*", "green") if len(holders[place // BLOCK_SIZE]) > 1 else own
+    cards = [
+        card(f"block {block}", join(*slots[block * BLOCK_SIZE : (block + 1) * BLOCK_SIZE]), " ".join(names) or "free")
         for block, names in enumerate(holders)
     ]
-    return table(rows)
+    return paragraph(*cards)
 
 
-def _panel(steps: list[Step], number: int, capacity: int) -> Markup:
+def _panel(name: str, steps: list[Step], number: int, capacity: int) -> Markup:
     running, waiting = steps[number - 1] if number <= len(steps) else Step([], [])
     queue = ", ".join(request.name + " (preempted)" * bool(request.reply) for request in waiting) or "nobody"
-    return join(_timeline(steps[:number]), paragraph(f"Waiting: {queue}"), _pool(running, capacity))
+    title = heading(f"{name}: {len(steps)} steps in all")
+    return join(title, _timeline(steps[:number]), paragraph(f"Waiting: {queue}"), _pool(running, capacity))
 
 
 def scheduler_explorer(schedule: Callable[..., None], allocator_class: Any) -> ipywidgets.VBox:
@@ -104,10 +106,8 @@ def scheduler_explorer(schedule: Callable[..., None], allocator_class: Any) -> i
         static, continuous = runs[blocks]
         return join(
             legend(orange="prefill; a slot being written", blue="decode; a cached slot", green="shared", faint="empty"),
-            table(
-                [[_panel(steps, step, blocks) for steps in (static, continuous)]],
-                [f"static: {len(static)} steps in all", f"continuous: {len(continuous)} steps in all"],
-            ),
+            _panel("static", static, step, blocks),
+            _panel("continuous", continuous, step, blocks),
         )
 
     longest = max(len(steps) for pair in runs.values() for steps in pair)

@@ -6,7 +6,8 @@ import ipywidgets
 from jaxtyping import Float
 from torch import Tensor
 
-from helpers.course.widgets.page import Markup, bar, chip, explorer, join, paragraph, table
+from helpers.course.widgets.controls import explorer
+from helpers.course.widgets.page import Markup, bar, chip, join, paragraph, table
 from helpers.decoding.sampling import Sampling
 
 SHOWN = 10
@@ -35,9 +36,10 @@ def sampling_explorer(tokenizer: Any, logits: Float[Tensor, " vocab"]) -> ipywid
     def render(temperature: float, top_k: int | None, top_p: float) -> Markup:
         probs = Sampling(temperature, top_k, top_p).shape(logits, seen=[]).softmax(-1)
         rows = [(chip(tokenizer.decode(t), "plain" if probs[t] else "red"), float(probs[t])) for t in leaders]
-        rows.append((join(f"the other {len(logits) - SHOWN:,} together"), float(probs.index_fill(0, leaders, 0).sum())))
+        rows.append((f"the other {len(logits) - SHOWN:,} together", float(probs.index_fill(0, leaders, 0).sum())))
+        bars = [(name, bar(p, f"{p:.1%}" if p else "ruled out", label_room=7)) for name, p in rows]
         return join(
-            table([(name, bar(p), f"{p:.1%}" if p else "ruled out") for name, p in rows], ["token", "probability", ""]),
+            table(bars, ["token", "probability"]),
             paragraph(f"Tokens that can still be drawn: {int(probs.count_nonzero()):,}"),
         )
 

@@ -9,7 +9,8 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from helpers.course.widgets import plots
-from helpers.course.widgets.page import Markup, chip, explorer, join, paragraph, table
+from helpers.course.widgets.controls import explorer
+from helpers.course.widgets.page import Markup, chip, grid, join, paragraph
 from helpers.quant.gptq.packing import unpack
 from helpers.quant.tracing import trace_layers
 
@@ -40,14 +41,12 @@ def word_explorer(words: Int[Tensor, " word"]) -> ipywidgets.VBox:
             ["field", *(place for place, _ in fields)],
             ["shift right by", *(place * bits for place, _ in fields)],
         ]
-        return join(paragraph(f"As an int32 it is {word:,}. In hexadecimal it is 0x{word % 2**32:08X}."), table(rows))
+        return join(paragraph(f"As an int32 it is {word:,}. In hexadecimal it is 0x{word % 2**32:08X}."), grid(rows))
 
     return explorer(
         render,
         index=ipywidgets.IntSlider(0, min=0, max=len(words) - 1, description="word"),
-        bits=ipywidgets.Dropdown(
-            options=[2, 4, 8], value=8, description="read as fields of", layout={"width": "200px"}
-        ),
+        bits=ipywidgets.Dropdown(options=[2, 4, 8], value=8, description="read as fields of"),
     )
 
 

@@ -7,7 +7,8 @@ import torch
 
 from helpers.course.model_configs import CONFIGS
 from helpers.course.short_decoder import causal_mask
-from helpers.course.widgets.page import Markup, bar, chip, explorer, join, legend, paragraph, table
+from helpers.course.widgets.controls import explorer
+from helpers.course.widgets.page import Markup, bar, chip, grid, join, legend, paragraph, table
 
 GIB = 2**30
 CARD = 24 * GIB
@@ -38,7 +39,7 @@ def mask_explorer() -> ipywidgets.VBox:
             for position, row in enumerate(causal_mask(cached, new).tolist(), start=cached)
         ]
         return join(
-            table(rows, ["query ↓   key →", *range(cached + new)]),
+            grid(rows, ["query ↓   key →", *range(cached + new)]),
             legend(blue="a cached key", orange="a new key", faint="hidden"),
         )
 
@@ -62,7 +63,7 @@ def memory_calculator(cache_bytes: Callable[..., int]) -> ipywidgets.VBox:
         most_rows = max(0, CARD - weights) * batch // cache
         too_long = f"This model's context ends at {CONTEXTS[model]:,} tokens." if tokens > CONTEXTS[model] else ""
         return join(
-            table([(name, bar(size / longest, style), _size(size)) for name, size, style in parts]),
+            table([(name, bar(size / longest, _size(size), style, label_room=11)) for name, size, style in parts]),
             paragraph(f"The cache is {cache:,} bytes, or {_size(cache // (tokens * batch))} a token."),
             paragraph(f"{verdict} The largest batch that fits at this length is {most_rows:,}. {too_long}"),
         )

@@ -7,7 +7,8 @@ from typing import Any
 import ipywidgets
 from torch.utils.data import DistributedSampler
 
-from helpers.course.widgets.page import Markup, chip, explorer, join, legend, paragraph, table
+from helpers.course.widgets.controls import explorer
+from helpers.course.widgets.page import Markup, chip, join, legend, paragraph, phrase, table
 
 
 def sampler_explorer() -> ipywidgets.VBox:
@@ -21,11 +22,11 @@ def sampler_explorer() -> ipywidgets.VBox:
         ]
         times = Counter(row for shard in shards for row in shard)
         lines = [
-            (f"rank {rank}", join(*(chip(row, "blue" if times[row] == 1 else "orange") for row in shard)))
+            (f"rank {rank}", paragraph(*(chip(row, "blue" if times[row] == 1 else "orange") for row in shard)))
             for rank, shard in enumerate(shards)
         ]
         if lost := [row for row in rows if not times[row]]:
-            lines.append(("nobody", join(*(chip(row, "red") for row in lost))))
+            lines.append(("nobody", paragraph(*(chip(row, "red") for row in lost))))
         return join(
             legend(blue="answered once", orange="more than once", red="never"),
             table(lines),
@@ -59,7 +60,7 @@ def arrivals(rows: Sequence[int], in_order: Callable[[Iterable[tuple[int, str]]]
 def side_by_side(prompts: Sequence[str], runs: dict[str, Sequence[str]]) -> Markup:
     """Each row's answer in several runs, marked where it differs from the first run's."""
     lines = [
-        (row, prompt, *(chip(answer, "blue" if answer == answers[0] else "orange") for answer in answers))
+        (row, prompt, *(phrase(answer, "blue" if answer == answers[0] else "orange") for answer in answers))
         for row, (prompt, *answers) in enumerate(zip(prompts, *runs.values(), strict=True))
     ]
     return join(legend(blue="as in the first run", orange="different"), table(lines, ["row", "prompt", *runs]))

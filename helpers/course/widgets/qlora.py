@@ -9,7 +9,8 @@ from torch import Tensor
 
 from helpers.course.nf4 import dequantize_nf4, pack_codes, quantize_nf4
 from helpers.course.widgets import plots
-from helpers.course.widgets.page import Markup, chip, explorer, join, legend, paragraph, table
+from helpers.course.widgets.controls import explorer
+from helpers.course.widgets.page import Markup, chip, join, legend, paragraph, table
 
 BLOCK_SIZE = 64
 SHOWN = 32

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from helpers.course.nf4 import NF4_LEVELS
 from helpers.course.widgets import plots
-from helpers.course.widgets.page import Markup, explorer, join, paragraph, table
+from helpers.course.widgets.controls import explorer
+from helpers.course.widgets.page import Markup, join, paragraph, table
 from helpers.quant.damage import relative_error
 
 LEVELS = {"evenly spaced": torch.arange(-7, 8) / 7, "NF4": NF4_LEVELS}
@@ -61,7 +62,7 @@ def levels_explorer(weight: Float[Tensor, "out in"]) -> ipywidgets.VBox:
     outliers = [("none", 0), *((f"× {times}", times) for times in (10, 30, 100))]
     return explorer(
         render,
-        levels=ipywidgets.Dropdown(options=list(LEVELS), description="levels", layout={"width": "200px"}),
+        levels=ipywidgets.Dropdown(options=list(LEVELS), description="levels"),
         block_size=ipywidgets.SelectionSlider(options=sizes, index=len(sizes) - 1, description="block size"),
         outlier=ipywidgets.SelectionSlider(options=outliers, description="planted outliers"),
     )

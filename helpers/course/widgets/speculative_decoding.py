@@ -8,7 +8,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from helpers.course.widgets import plots
-from helpers.course.widgets.page import Markup, bar, chip, explorer, join, legend, paragraph, table
+from helpers.course.widgets.controls import explorer
+from helpers.course.widgets.page import Markup, bar, chip, join, legend, paragraph, table
 from helpers.decoding.prefix import reusable_prefix
 
 DRAFT_LENGTHS = (1, 3, 7, 15)
@@ -76,9 +77,13 @@ def speed_up_explorer() -> ipywidgets.VBox:
 
 def distributions(tokenizer: Any, ids: Sequence[int], columns: Mapping[str, Float[Tensor, " token"]]) -> Markup:
     """Several distributions over the same few tokens, side by side."""
+    largest = max(float(probs.max()) for probs in columns.values())
+
+    def labelled(probability: Tensor) -> Markup:
+        return bar(float(probability) / largest, f"{probability:.0%}", label_room=4)
+
     rows = [
-        [chip(tokenizer.decode(token))]
-        + [cell for probs in columns.values() for cell in (bar(float(probs[row]), width=130), f"{probs[row]:.0%}")]
+        [chip(tokenizer.decode(token)), *(labelled(probs[row]) for probs in columns.values())]
         for row, token in enumerate(ids)
     ]
-    return table(rows, ["token", *(cell for name in columns for cell in (name, ""))])
+    return table(rows, ["token", *columns])

@@ -13,6 +13,8 @@ from helpers.bench.timing import seconds
 from helpers.course.widgets import plots
 from helpers.course.widgets.page import Markup, bar, join, table
 
+CODE_COLUMNS = 64
+
 
 def measure_machine() -> tuple[float, float]:
     """The CPU's best bytes a second in summing a large tensor, and operations a second in a large matrix product."""
@@ -28,7 +30,17 @@ def fast_bytes(lm: Any) -> int:
 
 def native_core() -> Code:
     source = (SOURCES / "product.h").read_text(encoding="utf-8")
-    return Code(source.partition("// core: begin\n")[2].partition("// core: end")[0], language="cpp")
+    core = source.partition("// core: begin\n")[2].partition("// core: end")[0]
+    return Code("\n".join(map(_folded, core.splitlines())), language="cpp")
+
+
+def _folded(line: str) -> str:
+    """Break a long line of C++ after a comma, so that a narrow window doesn't break the line in a worse place."""
+    if len(line) <= CODE_COLUMNS:
+        return line
+    cut = line.rindex(", ", 0, CODE_COLUMNS) + 1
+    indent = len(line) - len(line.lstrip()) + 4
+    return f"{line[:cut]}\n{' ' * indent}{line[cut:].lstrip()}"
 
 
 class Roofline:
@@ -63,5 +75,5 @@ class Roofline:
         rows = []
         for label, (speed, size, tokens) in self.points.items():
             share = speed / self.limit(size, tokens)
-            rows.append((label, f"{size / 1e6:,.0f}", f"{speed:,.1f}", bar(share, width=120), f"{share:.0%}"))
-        return table(rows, ["", "MB a step", "tokens a second", "share of its limit", ""])
+            rows.append((label, f"{size / 1e6:,.0f}", f"{speed:,.1f}", bar(share, f"{share:.0%}")))
+        return table(rows, ["", "MB a step", "tokens a second", "share of its limit"])

@@ -8,12 +8,13 @@ from typing import Any
 
 import ipywidgets
 
-from helpers.course import tiny as props
+from helpers.course import tiny
 from helpers.course.engine import Request, reusable_prefix
 from helpers.course.packed_decoder import packed_attention
 from helpers.course.short_decoder import ShortDecoder
 from helpers.course.widgets import plots
-from helpers.course.widgets.page import Markup, chip, explorer, join, legend, paragraph, table
+from helpers.course.widgets.controls import explorer
+from helpers.course.widgets.page import Markup, join, legend, paragraph, slot, table
 
 OPENING = [1, 2, 3]
 TRAFFIC = {"A": ([4, 5], 7), "B": ([6], 2), "C": ([7, 8, 9], 3), "D": ([4, 5, 10], 4), "E": ([11], 2)}
@@ -71,20 +72,20 @@ def _trace(serve: Callable[..., Any], batch_size: int, keep: bool) -> list[Marku
             packs.append(join(*(_piece(name, requests[name], held, count) for name, held, count in rows)))
         return packed_attention(*arguments)
 
-    decoder = ShortDecoder(props.model(), watching)
+    decoder = ShortDecoder(tiny.model(), watching)
     list(serve(decoder, list(requests.values()), deque(maxlen=8 * keep), batch_size, set()))
     return packs
 
 
 def _piece(name: str, request: Request, held: int, count: int) -> Markup:
     if request.reply:
-        return join(chip(name, "blue"), " ")
-    return join(*[chip("~", "faint")] * held, *[chip(name.lower(), "orange")] * count, " ")
+        return join(slot(name, "blue"), " ")
+    return join(*[slot("~", "faint")] * held, *[slot(name.lower(), "orange")] * count, " ")
 
 
 def engine_explorer(serve: Callable[..., Any]) -> ipywidgets.VBox:
     def render(batch_size: int, keep: bool) -> Markup:
-        with counting(props.model()) as fed:
+        with counting(tiny.model()) as fed:
             packs = _trace(serve, batch_size, keep)
         return join(
             legend(orange="a: prefill of request A", blue="A: decode", faint="~: borrowed, and not in the pack"),
