@@ -11,6 +11,7 @@ from markupsafe import Markup, escape
 
 MARKDOWN = re.compile(r"`(?P<code>[^`]+)`|(?<![\w*])\*(?P<em>[A-Za-z][A-Za-z ,'-]*)(?<! )\*(?![\w*])")
 BLOCK = re.compile(r"^(?P<fixed> .*(?:\n+ .*)*)|^.+", re.MULTILINE)
+FIXED_STYLE = "white-space:pre;overflow-x:auto;margin:0 0 1em 1em"
 
 
 def headed(exercise: str, status: str, *parts: str) -> str:
@@ -34,7 +35,7 @@ def _blocks(message: str) -> Iterator[Markup]:
         if not block["fixed"]:
             yield Markup("<p>{}</p>").format(prose(block[0]))
         elif block[0].strip():
-            yield Markup('<pre style="white-space:pre;overflow-x:auto">{}</pre>').format(textwrap.dedent(block[0]))
+            yield Markup('<pre style="{}">{}</pre>').format(FIXED_STYLE, textwrap.dedent(block[0]))
 
 
 def prose(text: str) -> Markup:

@@ -12,6 +12,10 @@ from helpers.course.grading.process import Reply
 
 MAX_LOOKUPS = 20  # Of names or modules, for one answer.
 NO_DEMOS = "Grading runs the saved notebook afresh, without its demo cells, so their names and imports don't exist."
+ONLY_IN_KERNEL = (
+    "If the check cell passes, your kernel has that from a demo, or from code that you have since changed. "
+    "Grading runs the saved notebook afresh, without its demo cells."
+)
 NO_FILES = "Grading runs the notebook alone, without the files beside it. Copy any code of your own into a cell."
 
 
@@ -60,7 +64,7 @@ class Trail:
                 cure = {"NameError": NO_DEMOS, "FileNotFoundError": NO_FILES}.get(reply.error, "")
                 return f"Your answer needs `{_brief(statement.node)}`, and that line failed: {_error(reply)}\n{cure}"
         names = ", ".join(f"`{name}`" for name in undefined if name != exercise)
-        return names and f"Your answer uses {names}, which no cell that grading runs has defined.\n{NO_DEMOS}"
+        return names and f"Your answer uses {names}, which no cell that grading runs has defined.\n{ONLY_IN_KERNEL}"
 
     def _needs(self, exercise: str, given: Collection[str]) -> dict[Statement, Reply]:
         replies = {statement: step.reply for step in self.steps for statement in step.statements}
