@@ -60,17 +60,19 @@ def visit(page, tmp_path):
 
 def test_after_a_restart_a_cell_says_what_to_run_first_and_a_typo_is_a_typo(page, visit):
     visit(BLANK)
-    run(page, "def crop_cache", "kept = 1 / 0")  # The stub is gone.
-    expect(notebook(page)).to_contain_text("ZeroDivisionError")
-    choose(page, "Kernel", "Restart Kernel and Clear Outputs of All Cells…")
+    run(page, "def crop_cache", "import ipywidgets; ipywidgets.IntSlider()")  # The stub is gone.
+    slider = cell(page, "IntSlider").locator(".jp-OutputArea-output")
+    expect(slider.locator(".noUi-handle")).to_be_visible()
+    choose(page, "Kernel", "Restart Kernel…")
     page.locator(".jp-Dialog .jp-mod-accept").click()
-    expect(notebook(page)).not_to_contain_text("ZeroDivisionError")
+    expect(slider.locator(".jupyter-widgets-disconnected")).to_be_visible()
+    assert "Run this cell" in slider.evaluate("node => getComputedStyle(node, '::before').content")
     wait_for_kernel(page)
 
     advice = run(page, "check(crop_cache)")
     expect(advice).to_contain_text("1. the setup cell at the top of the lesson")
     expect(advice).to_contain_text(re.compile(r"def crop_cache\(.*raise NotImplementedError", re.DOTALL))
-    run(page, "kept = 1 / 0", "chekc")
+    run(page, "IntSlider", "chekc")
     expect(notebook(page)).to_contain_text("NameError: name 'chekc' is not defined")
     expect(run(page, "helpers.LanguageModel")).to_contain_text("model, tokenizer = demo.load_model()")
 

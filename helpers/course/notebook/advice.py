@@ -10,8 +10,8 @@ COLUMNS = 68  # What a window of 1,024 pixels shows beside the file browser.
 
 def run_first(name: str, cells: Sequence[Cell], lost: Container[Cell]) -> str:
     """`cells` have not run, and so `name` is not defined. The learner's saved notebook lacks those that are `lost`."""
-    these = "this cell" if len(cells) == 1 else "these cells, from the top down"
-    parts = [_fill(f"`{name}` is not defined yet. Run {these}, and then try again:")]
+    which = "the following cell" if len(cells) == 1 else "the following cells in order"
+    parts = [_fill(f"`{name}` is not defined yet. Run {which}, and then this cell again:")]
     parts.append("\n".join(_entry(number, cell) for number, cell in enumerate(cells, 1)))
     if cells[0].is_setup:
         parts.append(_fill("A kernel starts empty, so cells must run again after a restart."))

@@ -44,8 +44,8 @@ class WithSources(AsyncLargeFileManager):
         return await self._library.get(path, content, type, format, require_hash) | {"writable": False}
 
     async def save(self, model: dict[str, Any], path: str = "") -> dict[str, Any]:
-        if self._is_source(path):
-            raise HTTPError(403, "This file is the course's own source, and is read-only. Save it in another folder.")
+        if self._is_source(path) or self._is_source(path.rpartition("/")[0]):
+            raise HTTPError(403, "The course's own source is read-only. Save your copy outside `helpers/`.")
         return await super().save(model, path)
 
     async def list_checkpoints(self, path: str) -> list[dict[str, Any]]:
