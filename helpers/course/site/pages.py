@@ -1,7 +1,6 @@
 """From a notebook to one file of HTML, with its formulas typeset and no script."""
 
-from collections.abc import Collection
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from bs4 import BeautifulSoup
@@ -9,6 +8,10 @@ from latex2mathml.converter import convert
 from nbconvert import HTMLExporter
 from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 from nbformat import NotebookNode
+
+from helpers.course.site.freezing import freeze_widgets
+from helpers.course.site.instructions import remove_instructions
+from helpers.course.site.links import keep_targets
 
 
 class _MathML(IPythonRenderer):
@@ -24,8 +27,10 @@ class _Exporter(HTMLExporter):
         return MarkdownWithMath(renderer=_MathML(escape=False, exclude_anchor_links=True)).render(source)
 
 
-def page(notebook: NotebookNode, lessons: Collection[str], is_index: bool = False) -> str:
-    """Links to `lessons` lead to their pages. A link to any other lesson becomes plain text."""
+def page(notebook: NotebookNode, is_index: bool = False) -> str:
+    """The page of a notebook that has run. Its links to other files lead nowhere until `links.linked` has seen it."""
+    remove_instructions(notebook)
+    freeze_widgets(notebook)
     notebook.metadata.title = notebook.cells[0].source.partition("\n")[0].lstrip("# ")
     exporter: Any = _Exporter(
         template_file="page.html.j2",
@@ -34,9 +39,5 @@ def page(notebook: NotebookNode, lessons: Collection[str], is_index: bool = Fals
         exclude_output_prompt=True,
     )
     soup = BeautifulSoup(exporter.from_notebook_node(notebook, {"is_index": is_index})[0], "html.parser")
-    for link in soup.select('a[href$=".ipynb"]'):
-        if (lesson := PurePosixPath(str(link["href"])).stem) in lessons:
-            link["href"] = f"{lesson}.html"
-        else:
-            link.unwrap()
+    keep_targets(soup)
     return str(soup)
