@@ -17,13 +17,11 @@ ROLE_STYLES = {"system": "orange", "user": "blue", "assistant": "green"}
 def tokens(tokenizer: Any, ids: Sequence[int]) -> Markup:
     """A prompt as the model reads it: a line for each message, coloured by the role that its header names."""
     controls = set(ControlTokens(tokenizer).ids.values())
-    opened = [
-        _role_after(tokenizer, ids[at + 1 : at + 4]) if token in controls else None for at, token in enumerate(ids)
-    ]
-    roles = list(accumulate(opened, lambda earlier, role: role or earlier))
+    opened = [_role_after(tokenizer, ids[i + 1 : i + 4]) if token in controls else "" for i, token in enumerate(ids)]
+    roles: list[str] = list(accumulate(opened, lambda earlier, role: role or earlier))
 
     def draw(index: int) -> Markup:
-        style = "strong" if ids[index] in controls else ROLE_STYLES.get(roles[index] or "", "plain")
+        style = "strong" if ids[index] in controls else ROLE_STYLES.get(roles[index], "plain")
         new_line = paragraph() if opened[index] else ""
         return join(new_line, chip(tokenizer.decode(ids[index]), style))
 
@@ -32,8 +30,8 @@ def tokens(tokenizer: Any, ids: Sequence[int]) -> Markup:
     return join(key, abridged(len(ids), draw), count)
 
 
-def _role_after(tokenizer: Any, ids: Sequence[int]) -> str | None:
-    return next((role for role in ROLE_STYLES if tokenizer.decode(ids).startswith(role)), None)
+def _role_after(tokenizer: Any, ids: Sequence[int]) -> str:
+    return next((role for role in ROLE_STYLES if tokenizer.decode(ids).startswith(role)), "")
 
 
 def template_explorer(tokenizers: Mapping[str, Any]) -> ipywidgets.VBox:

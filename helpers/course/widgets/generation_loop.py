@@ -35,9 +35,9 @@ def sampling_explorer(tokenizer: Any, logits: Float[Tensor, " vocab"]) -> ipywid
 
     def render(temperature: float, top_k: int | None, top_p: float) -> Markup:
         probs = Sampling(temperature, top_k, top_p).shape(logits, seen=[]).softmax(-1)
-        rows = [(chip(tokenizer.decode(t), "plain" if probs[t] else "red"), float(probs[t])) for t in leaders]
-        rows.append((f"the other {len(logits) - SHOWN:,} together", float(probs.index_fill(0, leaders, 0).sum())))
-        bars = [(name, bar(p, f"{p:.1%}" if p else "ruled out", label_room=7)) for name, p in rows]
+        best = [(chip(tokenizer.decode(t), "plain" if probs[t] else "red"), float(probs[t])) for t in leaders]
+        others = f"the other {len(logits) - SHOWN:,} together", float(probs.index_fill(0, leaders, 0).sum())
+        bars = [(name, bar(p, f"{p:.1%}" if p else "ruled out", label_room=7)) for name, p in [*best, others]]
         return join(
             table(bars, ["token", "probability"]),
             paragraph(f"Tokens that can still be drawn: {int(probs.count_nonzero()):,}"),
