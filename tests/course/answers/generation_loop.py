@@ -36,8 +36,7 @@ def probabilities_by_hand(logits, temperature):
 
 
 def probabilities_nearly_frozen(logits, temperature):
-    logits /= max(temperature, 1e-6)
-    return torch.softmax(logits.double(), -1)
+    return torch.softmax(logits.double() / max(temperature, 1e-6), -1).float()
 
 
 def top_k_by_scatter(logits, k):
@@ -46,8 +45,9 @@ def top_k_by_scatter(logits, k):
 
 
 def top_k_by_rank(logits, k):
-    logits[logits.argsort(descending=True).argsort() >= k] = float("-inf")
-    return logits
+    kept = logits.clone()
+    kept[logits.argsort(descending=True).argsort() >= k] = float("-inf")
+    return kept
 
 
 def top_p_by_loop(logits, p):
@@ -69,12 +69,12 @@ def top_p_by_pairs(logits, p):
 
 
 def until_with_while(model, prompt, max_new_tokens, stop_ids, choose):
-    start = len(prompt)
-    while len(prompt) - start < max_new_tokens:
-        prompt.append(choose(next_token_logits(model, prompt)))
-        if prompt[-1] in stop_ids:
-            return [prompt[start:-1], "stop"]
-    return [prompt[start:], "length"]
+    ids, start = list(prompt), len(prompt)
+    while len(ids) - start < max_new_tokens:
+        ids.append(choose(next_token_logits(model, ids)))
+        if ids[-1] in stop_ids:
+            return ids[start:-1], "stop"
+    return ids[start:], "length"
 
 
 def until_with_else(model, prompt, max_new_tokens, stop_ids, choose):

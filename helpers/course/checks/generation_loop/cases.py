@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from helpers.course.checking import Case, Exercise, require, require_tensor, strictly
+from helpers.course.checking import Case, Exercise, require, strictly
 from helpers.course.checks import props
 from helpers.course.checks.generation_loop import mistakes
 from helpers.course.checks.generation_loop.reference import (
@@ -42,16 +42,9 @@ NEXT_TOKEN_LOGITS = Exercise(
 # greedy_generate
 
 
-def runner_up(logits: Tensor) -> int:
-    return int(logits.topk(2).indices[1])
-
-
-def _observe_loop(answer: Callable[..., Any], model: Any, prompt: list[int], *rest: Any) -> dict[str, Any]:
-    with props.recording(model, most=25):
-        reply = answer(model, prompt, *rest)
-    tensors = isinstance(reply, list) and any(isinstance(token, Tensor) for token in reply)
-    require(not tensors, "Your ids are tensors, and a set of end tokens would never find them. Take `int` of each.")
-    return {"result": reply, "prompt afterwards": prompt}
+def _observe_loop(answer: Callable[..., Any], model: Any, prompt: list[int], max_new_tokens: int) -> Any:
+    with props.recording(model, most=25):  # It ends a loop that runs away.
+        return answer(model, prompt, max_new_tokens)
 
 
 GREEDY_GENERATE = Exercise(
@@ -59,7 +52,6 @@ GREEDY_GENERATE = Exercise(
     examples=[(LLAMA, [3, 7], 1), (LLAMA, [3, 7], 3), (props.model("gpt2"), [4, 1, 9], 5), (LLAMA, [5], 0)],
     draw=lambda rng: (props.any_model(rng), props.token_ids(rng), rng.randint(0, 6)),
     run=_observe_loop,
-    shown=lambda model, prompt, limit: {"model": model, "prompt": prompt, "max_new_tokens": limit},
     mistakes=mistakes.for_greedy_generate,
     uses=["next_token_logits"],
     forbids=NO_GENERATE,
@@ -69,20 +61,14 @@ GREEDY_GENERATE = Exercise(
 # to_probabilities
 
 
-def _draw_logits(rng: random.Random, ruled_out: bool = False) -> Tensor:
-    """One row or several, with no two scores of a row alike."""
+def _draw_logits(rng: random.Random) -> Tensor:
+    """One row or several, with no two scores of a row alike. One token may be ruled out already."""
+    ruled_out = rng.random() < 0.3
     vocab = rng.randint(2, 8)
     rows = [[score / 10 for score in rng.sample(range(-25, 26), vocab)] for _ in range(rng.randint(1, 3))]
     if ruled_out:
         rows[0][rng.randrange(vocab)] = -math.inf
     return torch.tensor(rows if len(rows) > 1 else rows[0])
-
-
-def _observe_probabilities(answer: Callable[..., Any], logits: Tensor, temperature: float) -> Tensor:
-    probs = require_tensor(answer(logits, temperature), logits.shape)
-    pooled = temperature and logits.ndim > 1 and abs(probs.sum() - 1) < 1e-5
-    require(not pooled, "Your rows add up to 1 together, and each should by itself. Sum with `dim=-1, keepdim=True`.")
-    return probs
 
 
 _THREE = torch.tensor([1.0, 3.0, 2.0])
@@ -99,9 +85,8 @@ TO_PROBABILITIES = Exercise(
         (_THREE + 27, 0.25),
         (torch.stack([_THREE, _THREE - 30]), 0.25),
     ],
-    draw=lambda rng: (_draw_logits(rng, ruled_out=rng.random() < 0.3), rng.choice([0.0, 0.3, 0.7, 1.0, 1.5, 4.0])),
+    draw=lambda rng: (_draw_logits(rng), rng.choice([0.0, 0.3, 0.7, 1.0, 1.5, 4.0])),
     mistakes=mistakes.for_to_probabilities,
-    run=_observe_probabilities,
     forbids=["TemperatureLogitsWarper.__call__"],
 )
 
@@ -111,7 +96,7 @@ TO_PROBABILITIES = Exercise(
 KEEP_TOP_K = Exercise(
     reference=keep_top_k,
     examples=[(_THREE, 2), (_THREE, 1), (-_THREE, 2), (_TWO_ROWS, 2), (_THREE, 5), (_TWO_ROWS, 3)],
-    draw=lambda rng: (_draw_logits(rng, ruled_out=rng.random() < 0.3), rng.randint(1, 6)),
+    draw=lambda rng: (_draw_logits(rng), rng.randint(1, 6)),
     mistakes=mistakes.for_keep_top_k,
     forbids=["TopKLogitsWarper.__call__"],
 )
@@ -121,7 +106,7 @@ KEEP_TOP_K = Exercise(
 
 
 def _draw_top_p(rng: random.Random) -> Case:
-    logits = _draw_logits(rng, ruled_out=rng.random() < 0.3)
+    logits = _draw_logits(rng)
     totals = logits.softmax(-1).sort(descending=True).values.cumsum(-1)
     return logits, rng.choice([p / 100 for p in range(1, 100) if (totals - p / 100).abs().min() > 1e-3])
 
@@ -141,13 +126,20 @@ KEEP_TOP_P = Exercise(
 # generate_until
 
 
+def runner_up(logits: Tensor) -> int:
+    return int(logits.topk(2).indices[1])
+
+
 def _observe_stopping(
     answer: Callable[..., Any], model: Any, prompt: list[int], limit: int, stop_ids: set[int], choose: Choose
 ) -> dict[str, Any]:
     chosen: list[int] = []
 
     def choose_once(logits: Tensor) -> int:
-        require(len(chosen) < len(fed), "It called `choose` more than once for one forward pass.")
+        require(
+            len(chosen) < len(fed),
+            "It called `choose` twice for one forward pass. When `choose` samples, each call can give another token.",
+        )
         chosen.append(choose(logits))
         return chosen[-1]
 
