@@ -23,16 +23,16 @@ def pad_id_by_overwriting(tokenizer, vocab_size):
 
 def pad_by_filling(prompts, pad_id):
     ids = torch.full((len(prompts), max(map(len, prompts))), pad_id)
-    mask = torch.zeros_like(ids, dtype=torch.bool)
+    mask = torch.zeros_like(ids, dtype=torch.int32)
     for row, prompt in enumerate(prompts):
-        ids[row, -len(prompt) :], mask[row, -len(prompt) :] = torch.tensor(prompt), True
+        ids[row, -len(prompt) :], mask[row, -len(prompt) :] = torch.tensor(prompt), 1
     return ids, mask
 
 
 def pad_with_torch(prompts, pad_id):
     rows = [torch.tensor(prompt) for prompt in prompts]
     ids = pad_sequence(rows, batch_first=True, padding_value=pad_id, padding_side="left")
-    return [ids, pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")]
+    return ids, pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
 
 
 def position_ids(mask):
@@ -40,9 +40,10 @@ def position_ids(mask):
 
 
 def positions_by_loop(mask):
-    for row in mask:
+    positions = mask.clone()
+    for row in positions:
         row[row == 1] = torch.arange(int(row.sum()))
-    return mask
+    return positions
 
 
 def batch_logits(model, ids, mask):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from helpers.course.checking import ANY, Case, Exercise, require, require_tensor, strictly
+from helpers.course.checking import ANY, Case, Exercise, Unmet, require, require_tensor, strictly
 from helpers.course.checks import props
 from helpers.course.checks.batching import mistakes
 from helpers.course.checks.batching.props import SpecialIds
@@ -27,6 +27,17 @@ LLAMA, GPT2 = props.model("llama"), props.model("gpt2")
 
 def _draw_prompts(rng: random.Random) -> list[list[int]]:
     return [props.token_ids(rng, longest=6) for _ in range(rng.randint(1, 4))]
+
+
+def _require_indices(grid: Any, name: str) -> None:
+    """An embedding takes no other dtypes, and positions are computed from the mask."""
+    if isinstance(grid, Tensor) and grid.dtype not in (torch.int64, torch.int32):
+        raise Unmet(f"The dtype of your {name} is {grid.dtype}. The model needs integers: use `torch.long`.")
+
+
+def _observe_passes(answer: Callable[..., Any], model: Any, ids: Tensor, mask: Tensor, *rest: Any) -> dict[str, Any]:
+    with props.recording(model, most=25) as fed:
+        return {"result": answer(model, ids, mask, *rest), "forward passes": len(fed)}
 
 
 # choose_pad_id
@@ -62,7 +73,10 @@ CHOOSE_PAD_ID = Exercise(
 def _observe_padding(answer: Callable[..., Any], prompts: list[list[int]], pad_id: int) -> dict[str, Any]:
     result = answer(prompts, pad_id)
     require(isinstance(result, tuple | list) and len(result) == 2, "Return two things: the ids, and then the mask.")
-    return {"ids": result[0], "mask": result[1]}
+    ids, mask = result
+    _require_indices(ids, "ids")
+    _require_indices(mask, "mask")
+    return {"ids": ids, "mask": mask}
 
 
 def _draw_padding(rng: random.Random) -> Case:
@@ -85,9 +99,9 @@ LEFT_PAD = Exercise(
 
 def _observe_positions(answer: Callable[..., Any], mask: Tensor) -> list[list[Any]]:
     positions = require_tensor(answer(mask.clone()), mask.shape)
-    require(not positions.is_floating_point(), f"Positions are indices, so {positions.dtype} won't do: use integers.")
+    _require_indices(positions, "positions")
     outside = positions[(mask == 0) & ((positions < 0) | (positions >= mask.shape[-1]))].tolist()
-    require(not outside, f"Padding was given a position that doesn't exist: {outside[:1]}.")
+    require(not outside, f"Padding has the position {outside[:1]}. GPT-2's table has no such row, and would crash.")
     rows = zip(positions.tolist(), mask.tolist(), strict=True)
     return [[position if real else ANY for position, real in zip(*row, strict=True)] for row in rows]
 
@@ -111,19 +125,13 @@ POSITION_IDS = Exercise(
 
 # batch_logits
 
-
-def _observe_one_pass(answer: Callable[..., Any], model: Any, ids: Tensor, mask: Tensor) -> dict[str, Any]:
-    with props.recording(model, most=25) as fed:
-        return {"logits": answer(model, ids, mask), "forward passes": len(fed)}
-
-
 BATCH_LOGITS = Exercise(
     reference=batch_logits,
     examples=[
         (model, *left_pad(prompts, 0)) for prompts in ([[5], [6, 7]], [[4, 0, 6], [7]]) for model in (GPT2, LLAMA)
     ],
     draw=lambda rng: (props.any_model(rng), *left_pad(*_draw_padding(rng))),
-    run=_observe_one_pass,
+    run=_observe_passes,
     mistakes=mistakes.for_batch_logits,
     uses=["position_ids"],
     forbids=["GenerationMixin.generate"],
@@ -131,11 +139,6 @@ BATCH_LOGITS = Exercise(
 
 
 # greedy_batch
-
-
-def _observe_batch(answer: Callable[..., Any], model: Any, *rest: Any) -> dict[str, Any]:
-    with props.recording(model, most=25) as fed:
-        return {"result": answer(model, *rest), "forward passes": len(fed)}
 
 
 def _show_batch(model: Any, ids: Tensor, mask: Tensor, limit: int, stop_ids: set[int], pad_id: int) -> dict[str, Any]:
@@ -165,7 +168,7 @@ GREEDY_BATCH = Exercise(
         (LLAMA, *left_pad([[5], [6, 7]], 7), 2, {7}, 7),
     ],
     draw=_draw_finishing,
-    run=_observe_batch,
+    run=_observe_passes,
     shown=_show_batch,
     mistakes=mistakes.for_greedy_batch,
     uses=["position_ids", "batch_logits"],
@@ -200,10 +203,11 @@ CUT_REPLIES = Exercise(
 
 def _observe_buckets(answer: Callable[..., Any], lengths: list[int], batch_size: int) -> dict[str, Any]:
     buckets = answer(list(lengths), batch_size)
-    require(isinstance(buckets, list | tuple), "Return a list of batches, each a list of indices.")
+    is_nested = isinstance(buckets, list | tuple) and all(isinstance(bucket, list | tuple) for bucket in buckets)
+    require(is_nested, f"Return a list of batches, each a list of indices. Yours is {buckets}.")
     used = sorted(int(index) for bucket in buckets for index in bucket)
     require(set(used) <= set(range(len(lengths))), f"Some of these are not indices into `lengths`: {buckets}.")
-    require(len(used) <= len(lengths), f"Your batches overlap: {buckets}. Does your `range` step by `batch_size`?")
+    require(len(used) <= len(lengths), f"Your batches overlap, so some prompts would be answered twice: {buckets}.")
     grouped = [sorted((lengths[index] for index in bucket), reverse=True) for bucket in buckets]
     return {"lengths, by batch": grouped, "indices, sorted": used}
 
