@@ -41,7 +41,7 @@ def ends_by_branches(tokenizer, configured, turn_end):
 
 def ends_by_encoding(tokenizer, configured, turn_end):
     listed = [] if configured is None else [configured] if isinstance(configured, int) else configured
-    return frozenset(listed + tokenizer.encode(tokenizer.eos_token + turn_end, add_special_tokens=False))
+    return set(listed + tokenizer.encode(tokenizer.eos_token + turn_end, add_special_tokens=False))
 
 
 def safely_from_pieces(tokenizer, messages):

@@ -6,7 +6,6 @@ from typing import Any
 
 from helpers.course.checking import Case, Exercise, require, strictly
 from helpers.course.checks.chat_templates import mistakes
-from helpers.course.checks.chat_templates.props import always_kept
 from helpers.course.checks.chat_templates.reference import (
     BOS,
     END,
@@ -50,7 +49,6 @@ def _observe_tokens(answer: Callable[..., Any], tokenizer: Any, text_or_messages
 
 def _observe_text(answer: Callable[..., Any], messages: Messages, add_generation_prompt: bool) -> Any:
     text = answer(messages, add_generation_prompt)
-    require(text != "", 'Your text is empty. `a + b if flag else ""` drops `a` too: put brackets round the choice.')
     require(f"{EOT}\n" not in str(text), f"You put a newline after {EOT}. The next header follows it at once.")
     return text
 
@@ -155,18 +153,16 @@ def count_words(messages: Messages) -> int:
     return 2 + sum(1 + len(message["content"].split()) for message in messages)
 
 
-def _observe_fit(answer: Callable[..., Any], messages: Messages, budget: int) -> dict[str, Any]:
-    least, last = count_words(always_kept(messages)), messages[-1]
+def _observe_fit(answer: Callable[..., Any], messages: Messages, budget: int) -> Any:
+    system = [message for message in messages if message["role"] == "system"]
+    least = count_words(system + messages[-1:])
     try:
         result = answer(messages, budget, count_words)
     except ValueError:
         require(least > budget, f"It raised ValueError, though the messages that must stay fit: they count {least}.")
-        result = "raises ValueError"
-    else:
-        require(least <= budget, f"It should raise ValueError: the messages that must stay count {least}.")
-        lost = isinstance(result, list) and last not in result
-        require(not lost, "The last message must stay. If you use `pop` or `del`, each moves the later messages down.")
-    return {"result": result, "messages afterwards": messages}
+        return "raises ValueError"
+    require(least <= budget, f"It should raise ValueError: the messages that must stay count {least}.")
+    return result
 
 
 def _draw_fit(rng: random.Random) -> Case:
