@@ -11,7 +11,7 @@ def rotate(x, positions, frequencies):
 
 def rotate_as_complex_numbers(x, positions, frequencies):
     turned = torch.complex(*x.double().chunk(2, -1)) * torch.exp(1j * positions[:, None] * frequencies.double())
-    return torch.cat([turned.real, turned.imag], -1)
+    return torch.cat([turned.real, turned.imag], -1).to(x.dtype)
 
 
 def causal_mask(cached, new):
@@ -29,11 +29,12 @@ def attend(queries, keys, values, mask):
 
 
 def attend_head_by_head(queries, keys, values, mask):
+    result = torch.empty_like(queries)
     for head in range(queries.shape[1]):
         shared = head * keys.shape[1] // queries.shape[1]
         weights = (queries[:, head] @ keys[:, shared].mT / math.sqrt(keys.shape[-1])).exp() * mask
-        queries[:, head] = weights / weights.sum(-1, keepdim=True) @ values[:, shared]
-    return queries
+        result[:, head] = weights / weights.sum(-1, keepdim=True) @ values[:, shared]
+    return result
 
 
 def cached_with_own_parts(queries, keys, values, cache, frequencies):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from helpers.course.checking import Case, Exercise, require, require_tensor, strictly
+from helpers.course.checking import Case, Exercise, require_tensor, strictly
 from helpers.course.checks import props
 from helpers.course.checks.kv_cache import mistakes
 from helpers.course.checks.kv_cache.props import DECODER, is_clear_cut, noise
@@ -60,19 +60,10 @@ ROTATE = Exercise(
 
 # causal_mask
 
-
-def _observe_mask(answer: Callable[..., Any], cached: int, new: int) -> Tensor:
-    mask = require_tensor(answer(cached, new), [new, cached + new])
-    upper = new > 1 and mask[:, cached:].bool().equal(causal_mask(0, new).T)
-    require(not upper, "You kept the upper triangle, so each token sees those after it. The lower one is `tril`.")
-    return mask
-
-
 CAUSAL_MASK = Exercise(
     reference=causal_mask,
     examples=[(0, 3), (3, 1), (2, 2), (0, 1)],
     draw=lambda rng: (rng.randint(0, 9), rng.randint(1, 6)),
-    run=_observe_mask,
     mistakes=mistakes.for_causal_mask,
     note="A row is a new token, and a column is a key. 1 is True: may see.",
 )

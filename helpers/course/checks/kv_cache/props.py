@@ -1,4 +1,4 @@
-"""What lesson 04's cases and mistakes both use. Later lessons use some of it too."""
+"""What the cases of lesson 04 and of later lessons use."""
 
 import random
 
