@@ -8,10 +8,10 @@ def reusable_prefix(cached, prompt):
 
 
 def prefix_by_shrinking(cached, prompt):
-    prompt.pop()
-    while cached[: len(prompt)] != prompt:
-        prompt.pop()
-    return len(prompt)
+    prefix = prompt[:-1]
+    while cached[: len(prefix)] != prefix:
+        prefix.pop()
+    return len(prefix)
 
 
 def crop_cache(cache, length):
@@ -22,7 +22,6 @@ def crop_cache(cache, length):
 
 def crop_by_replacing(cache, length):
     cache[:] = [LayerCache(layer.keys.narrow(2, 0, length), layer.values.narrow(2, 0, length)) for layer in cache]
-    return cache
 
 
 def catch_up(decoder, cache, cached_ids, ids):

@@ -69,6 +69,7 @@ def _layers(rng: random.Random, lengths: list[int], kv_heads: int = 1) -> list[t
 def _draw_crop(rng: random.Random) -> Case:
     held = rng.randint(1, 6)
     lengths = [held + rng.choice([0, 0, 2]), *[held] * rng.randint(1, 2)]
+    rng.shuffle(lengths)
     return _layers(rng, lengths, kv_heads=rng.randint(1, 3)), rng.randint(0, held)
 
 
@@ -89,6 +90,7 @@ CROP_CACHE = Exercise(
         (_layers(random.Random(1), [2]), 2),
         (_layers(random.Random(2), [2]), 0),
         (_layers(random.Random(3), [3, 2]), 1),
+        (_layers(random.Random(5), [2, 3]), 2),
         (_layers(random.Random(4), [5, 5], kv_heads=3), 2),
     ],
     draw=_draw_crop,
@@ -163,16 +165,17 @@ CATCH_UP = Exercise(
 # chat_reply
 
 _WORDS = ["note", "book", "notebook", "the", "hi", "ok", " ", "."]
-_MERGES = "n+o no+t not+e b+o bo+o boo+k note+book t+h th+e h+i o+k i+n a+n e+r e+s a+t i+t o+r"
+_MERGES = "n+o no+t not+e b+o bo+o boo+k note+book t+h th+e h+i o+k i+n a+n e+r e+s"
+_E_ACUTE = ["<0xC3>", "<0xA9>"]  # One character, as two tokens of one byte each.
 
 
 @functools.cache
 def toy_tokenizer() -> Any:
     """A readable piece of text for each of the tiny model's ids. "note" and "book" join into one, as in GPT-2."""
     merges = [(first, second) for first, second in (merge.split("+") for merge in _MERGES.split())]
-    pieces = [*"abehiknorst .", *map("".join, merges), "<end>"]
+    pieces = [*"abehiknorst .", *map("".join, merges), *_E_ACUTE, "or", "<end>"]
     core = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges))
-    core.decoder = decoders.Fuse()
+    core.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", clean_up_tokenization_spaces=False)
 
 
@@ -189,10 +192,6 @@ def _pieces(ids: list[int]) -> list[str]:
     return toy_tokenizer().convert_ids_to_tokens(ids)
 
 
-def _would_say(prompt: str, limit: int) -> list[str]:
-    return _pieces(generate_cached(DECODER, toy_tokenizer().encode(prompt), limit))
-
-
 def _show_reply(earlier: str, prompt: str, limit: int, stop: str) -> dict[str, Any]:
     encode = toy_tokenizer().encode
     return {
@@ -201,17 +200,19 @@ def _show_reply(earlier: str, prompt: str, limit: int, stop: str) -> dict[str, A
         "(as tokens)": _pieces(encode(prompt)),
         "max_new_tokens": limit,
         "stop": stop,
-        "(the model would say)": _would_say(prompt, limit),
+        "(the model would say)": _pieces(generate_cached(DECODER, encode(prompt), limit)),
     }
 
 
 def _draw_reply(rng: random.Random) -> Case:
     words, limit = rng.choices(_WORDS, k=rng.randint(3, 7)), rng.randint(2, 6)
     prompt = "".join(words)
-    if not is_clear_cut(DECODER, toy_tokenizer().encode(prompt), limit):
+    ids = toy_tokenizer().encode(prompt)
+    said = toy_tokenizer().decode(generate_cached(DECODER, ids, limit)).partition("<end>")[0]
+    has_half_a_character = "\ufffd" in said
+    if has_half_a_character or not is_clear_cut(DECODER, ids, limit):
         return _draw_reply(rng)
     earlier = "".join(words[: rng.randrange(len(words))]) + rng.choice(["", "", "hi."])
-    said = "".join(_would_say(prompt, limit)).partition("<end>")[0]
     return earlier, prompt, limit, said[rng.randint(0, len(said)) :][:3] or "hi."
 
 
@@ -225,6 +226,7 @@ CHAT_REPLY = Exercise(
         ("hi. note", "hi. notebook", 2, "hi."),
         ("the note.", "the note ok.", 2, "hi."),
         ("", "the book.", 2, "hi."),
+        ("", "book. book.", 3, "hi."),
     ],
     draw=_draw_reply,
     run=_observe_reply,
