@@ -15,8 +15,11 @@ from nbgrader.server_extensions.validate_assignment.handlers import NbGraderVers
 from tornado import web
 
 from helpers.course.grading.homework import check_apart
+from helpers.course.grading.messages import wrapped
 from helpers.course.lessons import START_PAGE
 from helpers.errors import UsageError
+
+COLUMNS = 90  # The dialog wraps nothing itself. This many fit in a window of 1,024 pixels.
 
 
 def validate(path: Path) -> dict[str, Any]:
@@ -28,8 +31,12 @@ def validate(path: Path) -> dict[str, Any]:
     except UsageError as error:
         return {"success": False, "value": str(error)}
     failed = [mark for mark in marks if mark.status != "passed"]
-    cells = [{"source": f"check({mark.exercise})", "error": str(escape(mark.message))} for mark in failed]
+    cells = [{"source": f"check({mark.exercise})", "error": _shown(mark.message)} for mark in failed]
     return {"success": True, "value": {"failed": cells} if cells else {}}
+
+
+def _shown(message: str) -> str:
+    return str(escape(wrapped(message, COLUMNS)))
 
 
 class ValidateHandler(ValidateAssignmentHandler):
