@@ -14,8 +14,8 @@ def shard_by_remainder(rows, rank, world_size):
 
 def shard_by_dealing(rows, rank, world_size):
     hands = [[] for _ in range(world_size)]
-    for place in range(len(rows)):
-        hands[place % world_size].append(rows.pop(0))
+    for place, row in enumerate(rows):
+        hands[place % world_size].append(row)
     return hands[rank]
 
 

@@ -7,7 +7,6 @@ import random
 import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from numbers import Integral
 from typing import Any
 
 from helpers.course.checking import Case, Exercise, require, strictly
@@ -21,12 +20,6 @@ from helpers.course.checks.many_processes.reference import (
     rows_left,
     shard,
 )
-
-
-def _letters(rng: random.Random, count: int) -> list[str]:
-    """In no order, and some of them alike."""
-    return rng.choices("abcdefgh", k=count)
-
 
 # shard
 
@@ -46,7 +39,7 @@ SHARD = Exercise(
         (list("aab"), 2),
         ([], 2),
     ],
-    draw=lambda rng: (_letters(rng, rng.randint(1, 11)), rng.randint(2, 5)),
+    draw=lambda rng: (rng.choices("abcdefgh", k=rng.randint(1, 11)), rng.randint(2, 5)),
     run=_every_shard,
     mistakes=mistakes.for_shard,
 )
@@ -100,8 +93,9 @@ def _seeds_agree(answer: Callable[..., Any], first: Arguments, second: Arguments
     with rebound(getattr(inspect.unwrap(answer), "__globals__", {}), {"hash": _hash_elsewhere}):
         there = answer(*second)
     for seed in (here, there):
-        require(isinstance(seed, Integral), f"The seed should be an int, and yours is of type {type(seed).__name__}.")
+        require(isinstance(seed, int), f"The seed should be an int, and yours is of type {type(seed).__name__}.")
         require(0 <= seed < 2**64, f"The seed should be from 0 to 2**64 - 1, and yours is {seed}. Keep fewer bytes.")
+    require(answer(*first) == here, "Two calls with the same arguments gave different seeds. Use nothing else.")
     repeats = crowd - len({answer(0, [token], 0) for token in range(crowd)})
     require(repeats <= 2, f"Of those prompts, {repeats} got the seed of an earlier one. Keep more bytes: up to 8 fit.")
     return {"seeds": "the same" if here == there else "different"}
@@ -134,6 +128,7 @@ REQUEST_SEED = Exercise(
         ((0, [3, 7], 0), (0, [3, 8], 0)),
         ((0, [3, 7], 0), (0, [3, 7], 1)),
         ((0, [3, 7], 1), (1, [3, 7], 0)),
+        ((0, [3, 7], 0), (1, [3, 7], 1)),
         ((0, [3, 7], 0), (0, [7, 3], 0)),
         ((0, [1, 23], 0), (0, [12, 3], 0)),
         ((0, [3, 7], 0), (0, [3, 8], 0), 2000),

@@ -44,14 +44,9 @@ def _released(arrivals: Arrivals) -> Iterator[str]:
             next_row += 1
 
 
-def whole_lines(logs: list[str]) -> list[str]:
-    return [line for log in logs for line in log.split("\n")[:-1]]
-
-
-def all_but(count: int, lines: Iterable[str]) -> list[int]:
-    done = {json.loads(line)["row"] for line in lines}
-    return [row for row in range(count) if row not in done]
+def rows_done(logs: list[str]) -> set[int]:
+    return {json.loads(line)["row"] for log in logs for line in log.split("\n")[:-1]}
 
 
 def rows_left(count: int, logs: list[str]) -> list[int]:
-    return all_but(count, whole_lines(logs))
+    return sorted(set(range(count)) - rows_done(logs))
