@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from helpers.backends.fast.blocks import blocks_needed
-from helpers.course.checking import Case, Exercise, require, strictly
+from helpers.course.checking import Case, Exercise, Unmet, require, strictly
 from helpers.course.checks import props
 from helpers.course.checks.continuous_batching import mistakes
-from helpers.course.checks.continuous_batching.props import Pool
 from helpers.course.checks.continuous_batching.reference import (
     BlockAllocator,
     Requests,
@@ -91,9 +90,10 @@ def _observe_allocator(answer: Callable[..., Any], capacity: int, calls: list[st
     holders: Counter[int] = Counter()
     for method, _, name in (call.partition(" ") for call in calls):
         if method == "allocate" and len(+holders) == capacity:
-            require(_refuses(allocator), "Every block is in use, so `allocate` should raise MemoryError.")
+            _require_refusal(allocator)
         elif method == "allocate":
             block = blocks[name] = allocator.allocate()
+            require(isinstance(block, int), f"`allocate` should return an int, and it gave {block!r}.")
             require(block in range(capacity), f"Blocks are numbered from 0 to {capacity - 1}, and it gave {block!r}.")
             require(not holders[block], f"It handed out block {block}, which somebody still holds.")
             holders[block] = 1
@@ -107,14 +107,14 @@ def _observe_allocator(answer: Callable[..., Any], capacity: int, calls: list[st
     return {"free blocks after each call": free}
 
 
-def _refuses(allocator: Any) -> bool:
+def _require_refusal(allocator: Any) -> None:
     try:
-        allocator.allocate()
+        instead = f"returned {allocator.allocate()!r}"
     except MemoryError:
-        return True
-    except (IndexError, KeyError, ValueError, StopIteration):
-        pass
-    return False
+        return
+    except (LookupError, ValueError, StopIteration) as error:
+        instead = f"raised {type(error).__name__}"
+    raise Unmet(f"Every block is in use, so `allocate` should raise MemoryError. Yours {instead}.")
 
 
 def _draw_calls(rng: random.Random) -> Case:
@@ -180,6 +180,32 @@ SHAREABLE_PREFIX = Exercise(
 # admit
 
 
+class _Pool(BlockAllocator):
+    """Starts with the running requests' blocks in use, and notes which it hands out after that."""
+
+    def __init__(self, running: Requests, free: int) -> None:
+        held = Counter(block for request in running for block in request.table)
+        first_free = max(held, default=-1) + 1
+        super().__init__(len(held) + free)
+        self.holders, self.free = dict(held), list(range(first_free, first_free + free))
+        self.handed_out: set[int] = set()
+
+    def allocate(self) -> int:
+        block = super().allocate()
+        self.handed_out.add(block)
+        return block
+
+    def books(self, requests: Requests) -> dict[str, int]:
+        for request in requests:
+            require(isinstance(request.table, list), f"{request.name}'s table should be a list, so that it can grow.")
+            require(isinstance(request.cached, int), f"`cached` should be an int, and is {request.cached!r}.")
+            twice = f"{request.name}'s table, {request.table}, lists a block twice. Call `allocate` for each new one."
+            require(len(set(request.table)) == len(request.table), twice)
+        listed = Counter(block for request in requests for block in request.table)
+        wrong = sum(listed[block] != self.holders.get(block, 0) for block in {*listed, *self.holders})
+        return {"free blocks": len(self.free), "miscounted blocks": wrong}
+
+
 def _described(requests: Sequence[Request], new: Any = ()) -> list[dict[str, Any]]:
     """Which free block a request gets depends on the order of calls, which is the learner's, so each is just "new"."""
     return [
@@ -221,7 +247,7 @@ def _observe_admission(
     answer: Callable[..., Any], request: Request, running: Requests, free: int, block_size: int
 ) -> dict[str, Any]:
     request, running = deepcopy((request, running))
-    pool = Pool(running, free)
+    pool = _Pool(running, free)
     result = answer(request, running, pool, block_size)
     parts = {"request": _described([request], pool.handed_out), "running": _described(running, pool.handed_out)}
     return {"result": result, **parts, **pool.books([request, *running])}
@@ -276,7 +302,7 @@ def _observe_step(
     answer: Callable[..., Any], waiting: Requests, running: Requests, free: int, batch_size: int, block_size: int
 ) -> dict[str, Any]:
     waiting, running = deepcopy((waiting, running))
-    pool = Pool(running, free)
+    pool = _Pool(running, free)
     answer(waiting, running, pool, batch_size, block_size)
     for request in running:
         require(

@@ -1,11 +1,8 @@
 """Lesson 12's wrong answers, by exercise. Each docstring is shown to the learner who makes that mistake."""
 
-from copy import deepcopy
-
 from torch import Tensor
 
 from helpers.course.checking import Mistakes
-from helpers.course.checks.continuous_batching.props import Pool
 from helpers.course.checks.continuous_batching.reference import (
     BlockAllocator,
     Requests,
@@ -14,6 +11,7 @@ from helpers.course.checks.continuous_batching.reference import (
     retire,
     schedule,
     shareable_prefix,
+    shared_blocks,
     slot_of,
     store_and_gather,
 )
@@ -23,12 +21,6 @@ from helpers.decoding.prefix import reusable_prefix
 # slot_of
 
 for_slot_of = Mistakes()
-
-
-@for_slot_of("table ignored")
-def _no_table(table: list[int], position: int, block_size: int) -> int:
-    """You used the position as the slot. Every request would write at the start of the pool, over all the others."""
-    return position
 
 
 @for_slot_of("blocks taken for neighbours")
@@ -45,25 +37,11 @@ def _unscaled(table: list[int], position: int, block_size: int) -> int:
     return table[position // block_size] + position % block_size
 
 
-@for_slot_of("offset forgotten")
-def _block_start(table: list[int], position: int, block_size: int) -> int:
-    """That is where the block starts. All of its tokens would land in one slot, and the model would remember only
-    the last of them."""
-    return table[position // block_size] * block_size
-
-
 @for_slot_of("position for offset")
 def _whole_position(table: list[int], position: int, block_size: int) -> int:
     """You go the whole `position` into the block, and should go only `position % block_size`. From its second block
     on, a request would write into blocks that aren't its own."""
     return table[position // block_size] * block_size + position
-
-
-@for_slot_of("entry and offset swapped")
-def _swapped(table: list[int], position: int, block_size: int) -> int:
-    """The quotient says which entry of the table to read, and the remainder how far into that block to go. The other
-    way round, a request would run off the end of its table within a few tokens."""
-    return table[position % block_size] * block_size + position // block_size
 
 
 # store_and_gather
@@ -73,8 +51,8 @@ for_store_and_gather = Mistakes()
 
 @for_store_and_gather("pool left as it was")
 def _on_a_copy(pool: Tensor, table: list[int], cached: int, new: Tensor, block_size: int) -> Tensor:
-    """The result is right, but the pool has not changed. Indexing with a list makes a copy, so write with
-    `pool[:, slots] = ...` in one step. At its next step the request would read what the block's last owner left."""
+    """The result is right, but the caller's pool has not changed: the new vectors went into a copy. At its next step
+    the request would read what the block's last owner left. Write in place, with `pool[:, slots] = ...`."""
     return store_and_gather(pool.clone(), table, cached, new, block_size)
 
 
@@ -94,19 +72,11 @@ def _whole_blocks(pool: Tensor, table: list[int], cached: int, new: Tensor, bloc
     return pool[:, [slot_of(table, position, block_size) for position in range(len(table) * block_size)]]
 
 
-@for_store_and_gather("gathered before storing")
-def _gathered_first(pool: Tensor, table: list[int], cached: int, new: Tensor, block_size: int) -> Tensor:
-    """You read the slots before you wrote to them. In place of its own key and value, each new token would see
-    whatever the slot held before."""
-    before = pool[:, [slot_of(table, position, block_size) for position in range(cached + new.shape[1])]]
-    store_and_gather(pool, table, cached, new, block_size)
-    return before
-
-
 @for_store_and_gather("new vectors lost")
 def _never_stored(pool: Tensor, table: list[int], cached: int, new: Tensor, block_size: int) -> Tensor:
-    """The new vectors are in neither the pool nor the result. `pool[:, slots]` is a copy, so a second index writes to
-    that copy: assign in one step. The model would attend to what the block's last owner left."""
+    """The new vectors are in neither the pool nor the result, so the model would attend to what the block's last owner
+    left. Assign to `pool[:, slots]` in one step: indexing with a list makes a copy, and a second index writes to that
+    copy."""
     return pool[:, [slot_of(table, position, block_size) for position in range(cached + new.shape[1])]]
 
 
@@ -126,8 +96,8 @@ class _FreedEarly(BlockAllocator):
 
 @for_block_allocator("blocks never come back")
 class _Leaking(BlockAllocator):
-    """A block whose last holder has released it never becomes free. The server would run well for a while, and then
-    stop admitting anybody."""
+    """After its last holder has released a block, `can_allocate` still doesn't count that block as free. The server
+    would run well for a while, and then stop admitting anybody."""
 
     def release(self, block: int) -> None:
         self.holders[block] -= 1
@@ -135,20 +105,11 @@ class _Leaking(BlockAllocator):
 
 @for_block_allocator("two holders at most")
 class _SharedOnce(BlockAllocator):
-    """You note that a block is shared, but not by how many. With three requests on one system message, it would be
-    freed under the last of them."""
+    """A block with three holders is freed at its second release. With three requests on one system message, the block
+    would be freed under the last of them. Count every holder."""
 
     def share(self, block: int) -> None:
         self.holders[block] = 2
-
-
-@for_block_allocator("no MemoryError")
-class _Unguarded(BlockAllocator):
-    """An empty pool should raise MemoryError. With any other error, or none, a server can't tell a full cache from
-    a bug."""
-
-    def allocate(self) -> int:
-        return super().allocate() if self.free else self.free.pop()
 
 
 # shareable_prefix
@@ -172,17 +133,9 @@ def _in_blocks(cached: list[int], prompt: list[int], block_size: int) -> int:
 
 @for_shareable_prefix("nothing left to feed")
 def _whole_prompt(cached: list[int], prompt: list[int], block_size: int) -> int:
-    """You share the whole prompt. The cache holds no logits, so a second user with the same question would have
-    nothing to start a reply from."""
+    """You let the prompt's last token count, so a whole prompt can be shared. The cache holds no logits, so a second
+    user with the same question would have nothing to start a reply from."""
     return shareable_prefix(cached, [*prompt, -1], block_size)
-
-
-@for_shareable_prefix("blocks matched past a difference")
-def _every_equal_block(cached: list[int], prompt: list[int], block_size: int) -> int:
-    """You counted equal blocks that follow an unequal one. Their keys were computed after other text, and would
-    carry one user's words into another's reply."""
-    starts = range(0, min(len(cached), len(prompt) - 1) - block_size + 1, block_size)
-    return block_size * sum(cached[at : at + block_size] == prompt[at : at + block_size] for at in starts)
 
 
 @for_shareable_prefix("tokens matched past a difference")
@@ -190,21 +143,6 @@ def _every_equal_token(cached: list[int], prompt: list[int], block_size: int) ->
     """You count every place where the ids agree, and should stop at the first where they don't. A request would be
     given the keys of another user's words in place of its own."""
     return sum(old == new for old, new in zip(cached, prompt[:-1], strict=False)) // block_size * block_size
-
-
-@for_shareable_prefix("one token always held back")
-def _always_one_less(cached: list[int], prompt: list[int], block_size: int) -> int:
-    """You take one off the common prefix even when the prompt goes on past it. Only the prompt's own last token must
-    be fed. A system message that ends with a block would have that block computed again for each user."""
-    return max(0, reusable_prefix(cached, [*prompt, -1]) - 1) // block_size * block_size
-
-
-@for_shareable_prefix("nothing shared when nothing differs")
-def _needs_a_difference(cached: list[int], prompt: list[int], block_size: int) -> int:
-    """You look for the first difference, and give 0 when there is none, as `argmax` does. The best matches of all would
-    share nothing. With no difference, all of the shorter list is common."""
-    differs = any(old != new for old, new in zip(cached, prompt[:-1], strict=False))
-    return shareable_prefix(cached, prompt, block_size) * differs
 
 
 # admit
@@ -221,8 +159,8 @@ def _never_shares(request: Request, running: Requests, allocator: BlockAllocator
 
 @for_admit("shared without telling the allocator")
 def _uncounted(request: Request, running: Requests, allocator: BlockAllocator, block_size: int) -> bool:
-    """You list the shared blocks in the table, but never call `allocator.share`. When their first owner finished,
-    they would be handed to a newcomer while this request still reads them."""
+    """The table lists the shared blocks, but `allocator.share` has not counted their new holder. When their first owner
+    finished, they would be handed to a newcomer while this request still reads them."""
     admitted = admit(request, running, allocator, block_size)
     for block in request.table[: request.cached // block_size]:
         allocator.release(block)
@@ -237,59 +175,15 @@ def _unfed_shared(request: Request, running: Requests, allocator: BlockAllocator
     return admit(request, as_if_fed, allocator, block_size)
 
 
-@for_admit("cached left at 0")
-def _cached_unset(request: Request, running: Requests, allocator: BlockAllocator, block_size: int) -> bool:
-    """You share the blocks, but leave `request.cached` at 0. The decoder would compute the whole prompt again, so
-    sharing would save no time."""
-    admitted = admit(request, running, allocator, block_size)
-    request.cached = 0
-    return admitted
-
-
 @for_admit("refused, but holding blocks")
 def _shares_first(request: Request, running: Requests, allocator: BlockAllocator, block_size: int) -> bool:
     """You share blocks before you know that the rest will fit. Each refusal adds a holder who never releases, so a
     busy server would lose those blocks for good."""
     if admit(request, running, allocator, block_size):
         return True
-    trial = deepcopy(request)
-    admit(trial, running, Pool(running, 99), block_size)
-    for block in trial.table[: trial.cached // block_size]:
+    for block in shared_blocks(request, running, block_size):
         allocator.share(block)
     return False
-
-
-@for_admit("cached counted in blocks")
-def _cached_in_blocks(request: Request, running: Requests, allocator: BlockAllocator, block_size: int) -> bool:
-    """You set `request.cached` to the number of shared blocks, and it counts tokens. The decoder would compute most
-    of the shared prefix again."""
-    admitted = admit(request, running, allocator, block_size)
-    request.cached //= block_size
-    return admitted
-
-
-@for_admit("last of a tie")
-def _last_tie(request: Request, running: Requests, allocator: BlockAllocator, block_size: int) -> bool:
-    """Of equal offers you take the last, and should take the first. The replies would be right, but newcomers would
-    keep a later copy of the system message in the pool, where all could share the oldest."""
-    return admit(request, running[::-1], allocator, block_size)
-
-
-@for_admit("table cut by tokens")
-def _cut_by_tokens(request: Request, running: Requests, allocator: BlockAllocator, block_size: int) -> bool:
-    """`shareable_prefix` counts tokens, and you took that many blocks. The newcomer would write its own tokens over
-    those of a request that is still running. Divide by `block_size`."""
-    trial = deepcopy(request)
-    admit(trial, running, Pool(running, 99), block_size)
-    shared = trial.table[: trial.cached // block_size]
-    taken = next((other.table[: trial.cached] for other in running if other.table[: len(shared)] == shared), [])
-    missing = len(trial.table) - len(taken)
-    if not allocator.can_allocate(missing):
-        return False
-    for block in taken:
-        allocator.share(block)
-    request.table, request.cached = taken + [allocator.allocate() for _ in range(missing)], trial.cached
-    return True
 
 
 # schedule
@@ -308,15 +202,6 @@ def _static(waiting: Requests, running: Requests, allocator: BlockAllocator, bat
 def _leak(waiting: Requests, running: Requests, allocator: BlockAllocator, batch_size: int, block_size: int) -> None:
     """Finished requests leave, but keep their blocks. The pool would fill with replies that were sent long ago."""
     running[:] = [request for request in running if not request.finished]
-    schedule(waiting, running, allocator, batch_size, block_size)
-
-
-@for_schedule("oldest preempted")
-def _oldest(waiting: Requests, running: Requests, allocator: BlockAllocator, batch_size: int, block_size: int) -> None:
-    """You preempt the request that has run longest. That throws away the most work, and on a busy server a long
-    reply might never end."""
-    retire(running, allocator)
-    waiting[:0] = make_room(running, allocator, block_size, victim=0)
     schedule(waiting, running, allocator, batch_size, block_size)
 
 
@@ -348,21 +233,3 @@ def _stale(waiting: Requests, running: Requests, allocator: BlockAllocator, batc
     schedule(waiting, running, allocator, batch_size, block_size)
     for request in waiting:
         request.cached = before.get(request, 0)
-
-
-@for_schedule("refused request lost")
-def _lost(waiting: Requests, running: Requests, allocator: BlockAllocator, batch_size: int, block_size: int) -> None:
-    """You take a request off the queue before you know that it fits. If it doesn't, it is in neither list, and its
-    user would never get a reply."""
-    schedule(waiting, running, allocator, batch_size, block_size)
-    if len(running) < batch_size:
-        del waiting[:1]
-
-
-@for_schedule("a block too early")
-def _early(waiting: Requests, running: Requests, allocator: BlockAllocator, batch_size: int, block_size: int) -> None:
-    """Tokens that exactly fill their table need no new block yet. You would keep others waiting, or preempt them, for
-    a block that may never be used."""
-    retire(running, allocator)
-    waiting[:0] = make_room(running, allocator, block_size, spare=1)
-    schedule(waiting, running, allocator, batch_size, block_size)

@@ -11,10 +11,7 @@ Requests = list[Request]
 
 def admit(request: Request, running: Requests, allocator: BlockAllocator, block_size: int) -> bool:
     """Give `request` blocks for all its tokens, shared where they can be, or return False and change nothing."""
-    shared: list[int] = []
-    for other in running:
-        count = shareable_prefix(other.tokens[: other.cached], request.tokens, block_size) // block_size
-        shared = max(shared, other.table[:count], key=len)
+    shared = shared_blocks(request, running, block_size)
     missing = blocks_needed(len(request.tokens), block_size) - len(shared)
     if not allocator.can_allocate(missing):
         return False
@@ -23,6 +20,14 @@ def admit(request: Request, running: Requests, allocator: BlockAllocator, block_
     request.table = shared + [allocator.allocate() for _ in range(missing)]
     request.cached = len(shared) * block_size
     return True
+
+
+def shared_blocks(request: Request, running: Requests, block_size: int) -> list[int]:
+    shared: list[int] = []
+    for other in running:
+        count = shareable_prefix(other.tokens[: other.cached], request.tokens, block_size) // block_size
+        shared = max(shared, other.table[:count], key=len)
+    return shared
 
 
 def schedule(waiting: Requests, running: Requests, allocator: BlockAllocator, batch_size: int, block_size: int) -> None:
@@ -46,17 +51,15 @@ def retire(running: Requests, allocator: BlockAllocator) -> None:
         _evict(request, running, allocator)
 
 
-def make_room(
-    running: Requests, allocator: BlockAllocator, block_size: int, victim: int = -1, spare: int = 0
-) -> Requests:
+def make_room(running: Requests, allocator: BlockAllocator, block_size: int) -> Requests:
     """Give a block to each request that has outgrown its table, and return those that were preempted for it."""
 
     def outgrown() -> Requests:
-        return [request for request in running if len(request.tokens) + spare > len(request.table) * block_size]
+        return [request for request in running if len(request.tokens) > len(request.table) * block_size]
 
     preempted: Requests = []
     while not allocator.can_allocate(len(outgrown())):
-        preempted.insert(0, _evict(running[victim], running, allocator))
+        preempted.insert(0, _evict(running[-1], running, allocator))
     for request in outgrown():
         request.table.append(allocator.allocate())
     return preempted
