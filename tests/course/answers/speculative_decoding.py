@@ -41,7 +41,7 @@ def speculate(model, tokens, draft):
 def speculate_cropping_if_needed(model, tokens, draft):
     logits = model.feed([*tokens[len(model.ids) :], *draft], len(draft) + 1)
     logits -= logits.amax(-1, keepdim=True)
-    settled = verify_greedy(draft, list(logits.argmax(1)))
+    settled = verify_greedy(draft, logits.argmax(1).tolist())
     if rejected := len(draft) + 1 - len(settled):
         model.crop(len(model.ids) - rejected)
     return settled
@@ -65,11 +65,11 @@ def generate_with_trimmed_drafts(model, prompt, max_new_tokens, stop_ids, propos
 
 
 def acceptance_probability(target, drafted, token):
-    return 1 if target[token] >= drafted[token] else target[token].item() / drafted[token].item()
+    return 1.0 if target[token] >= drafted[token] else target[token].item() / drafted[token].item()
 
 
 def acceptance_by_minimum(target, drafted, token):
-    return (torch.minimum(target, drafted) / drafted)[token]
+    return (torch.minimum(target, drafted) / drafted)[token].item()
 
 
 def leftover(target, drafted):

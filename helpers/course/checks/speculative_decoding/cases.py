@@ -148,7 +148,7 @@ def _observe_reply(
     model = CachedModel(BACKEND)
     with props.recording(BACKEND.model, most=25):
         result = answer(model, prompt, limit, stop_ids, _Script(prompt, guesses))
-    return {"result": result, "forward passes": len(model.fed), "prompt afterwards": prompt}
+    return {"result": result, "forward passes": len(model.fed)}
 
 
 def _show_reply(prompt: list[int], limit: int, stop_ids: set[int], guesses: list[int]) -> dict[str, Any]:
