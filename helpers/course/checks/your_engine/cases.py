@@ -217,12 +217,20 @@ BORROW_CACHE = Joining(
 # serve
 
 
+Earlier = list[list[int]] | None
+"""The ids that each kept request has cached, or None for a `kept` with no room at all."""
+
+
+def _room(queue: list[Case], earlier: Earlier) -> int:
+    return 0 if earlier is None else len(queue)
+
+
 def _worst(logits: Tensor) -> int:
     return int(logits.argmin())
 
 
 def _observe_serving(
-    answer: Callable[..., Any], queue: list[Case], earlier: list[list[int]], batch_size: int, stop_ids: set[int]
+    answer: Callable[..., Any], queue: list[Case], earlier: Earlier, batch_size: int, stop_ids: set[int]
 ) -> dict[str, Any]:
     def choosing(choose: Callable[[Tensor], int] = greedy) -> Callable[[Tensor], int]:
         def checked(logits: Tensor) -> int:
@@ -232,16 +240,16 @@ def _observe_serving(
         return checked
 
     requests = [Request(prompt, limit, choosing(*choose)) for prompt, limit, *choose in queue]
-    kept = deque((_request(ids, len(ids)) for ids in earlier), maxlen=len(queue))
+    kept = deque((_request(ids, len(ids)) for ids in earlier or []), maxlen=_room(queue, earlier))
     given, names, said = list(requests), dict(zip(requests, "ABCDEFGH", strict=False)), []
     with props.recording(PACKED.model, most=60) as fed:
         for item in _pulled(answer(PACKED, given, kept, batch_size, stop_ids), most=100):
             is_pair = isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], Request)
             require(is_pair, f"It should yield pairs of a request and a token, and yielded {item!r:.60}.")
-            said.append(f"{names.get(item[0], '?')}{int(item[1])}@{len(fed)}")
-            is_recorded = (
-                len(item[0].reply) >= sum(entry[0] == said[-1][0] for entry in said) or int(item[1]) in stop_ids
-            )
+            name, token = names.get(item[0], "?"), int(item[1])
+            require(token not in stop_ids, f"It yielded {token}, which is in `stop_ids`.")
+            said.append(f"{name}{token}@{len(fed)}")
+            is_recorded = len(item[0].reply) >= sum(entry.startswith(name) for entry in said)
             require(is_recorded, "Append a token to `reply` before you yield it: the caller may never ask for more.")
     require(given == requests, "It changed the caller's list of requests. Work on a copy.")
     return {
@@ -252,12 +260,12 @@ def _observe_serving(
     }
 
 
-def _show_serving(queue: list[Case], earlier: list[list[int]], batch_size: int, stop_ids: set[int]) -> dict[str, Any]:
+def _show_serving(queue: list[Case], earlier: Earlier, batch_size: int, stop_ids: set[int]) -> dict[str, Any]:
     described = {
         f"request {name}": f"prompt {prompt}, at most {limit}" + ", chooses the worst token" * len(choose)
         for name, (prompt, limit, *choose) in zip("ABCDEFGH", queue, strict=False)
     }
-    kept = {"kept": earlier, "kept.maxlen": len(queue)} if earlier else {}
+    kept = {} if earlier == [] else {"kept": earlier or [], "kept.maxlen": _room(queue, earlier)}
     return described | kept | {"batch_size": batch_size, "stop_ids": stop_ids}
 
 
@@ -282,6 +290,7 @@ SERVE = Joining(
         ([([3, 7], 4), ([4], 3)], [], 2, set(generate_cached(DECODER, [3, 7], 2)[1:])),
         ([([3, 7], 2), ([4], 1)], [], 1, set()),
         ([([1, 2, 3], 1)], [[1, 2]], 1, set()),
+        ([([3, 7], 2)], None, 1, set()),
         ([], [], 1, set()),
     ],
     draw=_draw_serving,
@@ -354,15 +363,18 @@ def _chat(contents: list[str]) -> Messages:
 
 
 def _observe_sending(answer: Callable[..., Any], contents: list[str], text: str, budget: int, interrupted: bool) -> Any:
-    messages, prompts = _chat(contents), []
+    messages, encoded, prompts = _chat(contents), [], []
 
     def encode(conversation: Messages) -> list[int]:
         fits = isinstance(conversation, list | tuple) and all(isinstance(m, dict) for m in conversation)
         require(fits, f"`encode` takes a flat list of messages, and got {conversation!r:.80}.")
-        return [ord(letter) for message in conversation for letter in message["role"][0].upper() + message["content"]]
+        require(conversation, "`encode` got no messages. A real chat template refuses an empty list.")
+        letters = "".join(message["role"][0].upper() + message["content"] for message in conversation)
+        encoded.append([ord(letter) for letter in letters])
+        return list(encoded[-1])
 
     def complete(prompt: list[int]) -> str:
-        require(all(isinstance(token, int) for token in prompt), "`complete` takes ids: encode the messages first.")
+        require(prompt in encoded, "`complete` takes the ids from one call of `encode` on all the prompt's messages.")
         prompts.append("".join(map(chr, prompt)))
         require(prompts[-1].count("S") < 2, "The prompt has the system message twice. Turn 0 starts at `messages[1]`.")
         if interrupted:

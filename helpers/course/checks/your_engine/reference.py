@@ -57,13 +57,17 @@ def serve(
             running.append(waiting.pop(0))
             borrow_cache(decoder, running[-1], kept)
             kept.append(running[-1])
-        for request, logits in zip(list(running), packed_logits(decoder, running), strict=True):
-            token = request.choose(logits)
-            if token not in stop_ids:
-                request.reply.append(token)
-                yield request, token
-            if token in stop_ids or len(request.reply) == request.max_new_tokens:
-                running.remove(request)
+        yield from step(decoder, running, stop_ids)
+
+
+def step(decoder: ShortDecoder, running: list[Request], stop_ids: set[int]) -> Iterator[tuple[Request, int]]:
+    for request, logits in zip(list(running), packed_logits(decoder, running), strict=True):
+        token = request.choose(logits)
+        if token not in stop_ids:
+            request.reply.append(token)
+            yield request, token
+        if token in stop_ids or len(request.reply) == request.max_new_tokens:
+            running.remove(request)
 
 
 HALF = "\ufffd"
@@ -83,8 +87,9 @@ def stream_pieces(
         if stopped:
             flush = True
             break
-        before, shown = shown, safe_part(text)
-        yield shown[len(before) :]
+        piece = safe_part(text)[len(shown) :]
+        shown += piece
+        yield piece
     if flush:
         yield text[len(shown) :]
 
