@@ -138,7 +138,7 @@ CAUSES = {
     "return sorted(items, key=items)": "`key` must be a function",
     "return max([(1, model), (1, config)])": "which have no order",
     "return math.cos(x)": "takes one number",
-    "return json.loads('{')": "not complete JSON",
+    "return json.loads('{')": "not one whole JSON value",
     "return len(items[0])": "`len` can't take the int 4",
     # torch's functions
     "return torch.tensor([items, [1]])": "rows of different lengths, [2, 1]",

@@ -59,9 +59,9 @@ def _differs(old: Any, now: Any) -> bool:
     return old is not now and isinstance(old, Number | str | set) and bool(old != now)
 
 
-def breach(right: Call, own: Call, parameters: list[str]) -> str:
+def breach(right: Call, own: Call, parameters: list[str], may_change: set[int]) -> str:
     """Say how the answer's call breaks the contract that the reference's keeps. Return "" if it doesn't."""
-    for position in sorted(own.changed - right.changed):
+    for position in sorted(own.changed - may_change):
         name = parameters[position]
         copy = f"`{name}.clone()`" if isinstance(own.arguments[position], Tensor) else "a copy"
         return (

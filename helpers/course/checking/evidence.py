@@ -72,6 +72,11 @@ class Evidence:
     def parameters(self) -> list[str]:
         return list(inspect.signature(self.exercise.reference).parameters)
 
+    @cached_property
+    def may_change(self) -> set[int]:
+        """The positions of the arguments that the reference changes, on any case."""
+        return {position for outcome in self.expected for call in outcome.calls for position in call.changed}
+
     def differences(self, these: list[Outcome], those: list[Outcome]) -> set[int]:
         pairs = enumerate(zip(these, those, strict=False))
         return {index for index, (this, that) in pairs if not this.matches(that, self.exercise.tolerance)}
@@ -96,7 +101,7 @@ class Evidence:
 
     def _breach(self, index: int, outcome: Outcome) -> str:
         pairs = zip(self.expected[index].calls, outcome.calls, strict=False) if self.exercise.strict else []
-        return next(filter(None, (breach(right, own, self.parameters) for right, own in pairs)), "")
+        return next(filter(None, (breach(right, own, self.parameters, self.may_change) for right, own in pairs)), "")
 
 
 def _right(exercise: Exercise, case: Case) -> Outcome:

@@ -32,9 +32,9 @@ def _with_argument(function: Function, position: int, change: Function) -> Funct
 
 
 def _changes_an_argument(evidence: Evidence, right: Call, own: Call) -> str:
-    for position in own.changed - right.changed:
+    for position in own.changed - evidence.may_change:
         if evidence.is_right(_with_argument(evidence.answer, position, copied)):
-            return breach(right, own, evidence.parameters)
+            return breach(right, own, evidence.parameters, evidence.may_change)
     return ""
 
 
@@ -97,6 +97,8 @@ def _mixes_rows(evidence: Evidence, right: Call, own: Call) -> str:
 
 
 def _misreads_an_argument(evidence: Evidence, right: Call, own: Call) -> str:
+    if all(evidence.actual[index].error for index in evidence.failing):
+        return ""  # Unrelated faults can draw the same complaint from a check.
     reference, names = evidence.exercise.reference, evidence.parameters
     for position, (name, value) in enumerate(zip(names, own.arguments, strict=False)):
         for misreading, change in _misreadings(value):

@@ -197,7 +197,7 @@ def python_refused(scene: Scene, node: ast.Call) -> str | None:
     if scene.says("must be encoded before hashing", "object supporting the buffer API"):
         return f"A hash takes bytes, and {operands[-1].described}. Make a string of it, and call `.encode()`."
     if type(scene.error).__name__ == "JSONDecodeError":
-        return f"{operands[-1].described}, which is not complete JSON."
+        return f"{operands[-1]} is {operands[-1].value!r:.100}, which is not one whole JSON value."
     keywords = scene.arguments(node)[1]
     if "key" in keywords and not callable(keywords["key"].value):
         return f"`key` must be a function that gives each item's value, and {keywords['key'].described}."

@@ -126,9 +126,10 @@ def _no_such_axis(call: TorchCall) -> str | None:
     if asked := re.search(r"Dimension out of range.*but got (-?\d+)", str(call.scene.error)):
         tensor = call.scene.operands()[1] if isinstance(call.first.value, list | tuple) else call.first
         return f"{tensor.described}, so it has no axis {asked[1]}.{call.scene.set_at(tensor)}"
-    if call.name in ("t", "outer", "mm", "bmm", "dot", "permute", "repeat") and call.scene.says(
-        "-D", "D tensor", "imension", "matrix"
-    ):
+    if call.name in ("mm", "bmm", "dot") and call.scene.says("must be a", "1D tensors"):
+        given = ", and ".join(operand.described for operand in call.tensors)
+        return f"`{call.name}` takes a fixed number of axes, and `@` takes any number. {given}."
+    if call.name in ("t", "outer", "permute", "repeat") and call.scene.says("-D", "D tensor", "imension", "matrix"):
         return (
             f"`{call.name}` needs another number of axes: {', and '.join(op.described for op in call.tensors)}. "
             f"torch says: {call.scene.error}"

@@ -41,6 +41,7 @@ def _edits(bench: Workbench) -> Iterator[Edit]:
     kinds = [
         blocks.lost_results,
         expressions.comparisons,
+        expressions.surplus_ones,
         expressions.truth_tests,
         expressions.options,
         expressions.sibling_functions,

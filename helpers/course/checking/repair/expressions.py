@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
@@ -22,6 +23,15 @@ def comparisons(bench: Workbench) -> Edits:
                 yield bench.replace(
                     node, changed(node, ops=[*node.ops[:index], other(), *node.ops[index + 1 :]]), cause
                 )
+        if isinstance(node.ops[0], ast.In | ast.NotIn) and isinstance(bench.value(node.left), Tensor):
+            cause = f"{quote(node.left)} is a tensor, and a set of numbers never finds a tensor among its members."
+            yield bench.rewrite(node.left, "int(X)", cause)
+
+
+def surplus_ones(bench: Workbench) -> Edits:
+    for node in bench.each(ast.BinOp):
+        if isinstance(node.op, ast.Add | ast.Sub) and code_text(node.right) == "1":
+            yield bench.replace(node, node.left, "a count or a position is off by one.")
 
 
 def truth_tests(bench: Workbench) -> Edits:
@@ -31,6 +41,10 @@ def truth_tests(bench: Workbench) -> Edits:
         yield bench.replace(node, changed(node, op=other), "`and` and `or` are mixed up.")
         if isinstance(node.op, ast.Or) and len(node.values) == 2:
             yield bench.rewrite(node, "A if A is not None else B", falsy, A=node.values[0], B=node.values[1])
+        if len(node.values) == 3:
+            first, *rest = node.values
+            regrouped = changed(node, values=[first, ast.BoolOp(other, rest)])
+            yield bench.replace(node, regrouped, "`and` and `or` are mixed up.")
     for test in _tests(bench):
         match test:
             case ast.UnaryOp(op=ast.Not(), operand=operand):
@@ -67,6 +81,14 @@ def options(bench: Workbench) -> Edits:
             whole = changed(call, keywords=keywords)
             cause = f"`{name}` runs over the whole tensor, where each row needs its own."
             yield bench.rewrite(call, "A.values" if name in ("max", "min") else "A", cause, A=whole)
+        for index, argument in enumerate(call.args):
+            before, after = call.args[:index], call.args[index + 1 :]
+            if type(bench.value(argument)) is dict:
+                spread = changed(call, args=before + after, keywords=[*call.keywords, ast.keyword(None, argument)])
+                yield bench.replace(call, spread, "a dict is passed as one argument, and should be unpacked with `**`.")
+            if type(bench.value(argument)) is tuple:
+                spread = changed(call, args=[*before, ast.Starred(argument, ast.Load()), *after])
+                yield bench.replace(call, spread, "a tuple is passed as one argument, and should be unpacked with `*`.")
         for keyword in call.keywords:
             rest = [other for other in call.keywords if other is not keyword]
             yield bench.replace(
@@ -86,7 +108,8 @@ def sibling_functions(bench: Workbench) -> Edits:
             for other in [other for other in family.split() if other != name] if name in family.split() else []:
                 field = "attr" if isinstance(call.func, ast.Attribute) else "id"
                 cause = f"`{name}` stands where `{other}` is needed. {difference}".strip()
-                yield bench.replace(call, changed(call, func=changed(call.func, **{field: other})), cause)
+                edit = bench.replace(call, changed(call, func=changed(call.func, **{field: other})), cause)
+                yield replace(edit, signature=cause)  # Whatever each call's arguments are.
         match call:
             case ast.Call(func=ast.Name(id="len"), args=[tensor]) if isinstance(bench.value(tensor), Tensor):
                 for axis in (-1, 1, 2):
@@ -251,6 +274,9 @@ def slices(bench: Workbench) -> Edits:
     for node in bench.each(ast.Slice):
         if isinstance(node.upper, ast.UnaryOp):
             yield bench.rewrite(node.upper, "X or None", "minus 0 is 0, so a slice that should drop nothing is empty.")
+        if isinstance(node.lower, ast.UnaryOp) and isinstance(items := bench.source.parent(node), ast.Subscript):
+            cause = "minus 0 is 0, so a slice that should keep nothing keeps everything."
+            yield bench.rewrite(node.lower, "len(A) - B", cause, A=items.value, B=node.lower.operand)
         if node.lower or node.upper:
             yield bench.replace(
                 node, changed(node, lower=node.upper, upper=node.lower), "a slice keeps the wrong part."
@@ -262,20 +288,24 @@ def slices(bench: Workbench) -> Edits:
 
 def indices_of_tensors(bench: Workbench) -> Edits:
     for node in bench.each(ast.Subscript):
-        if isinstance(bench.value(node.value), Tensor):
-            indices = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
-            variants = [
-                [ast.Slice(), *indices],
-                [ast.Constant(...), *indices],
-                [ast.Slice(), ast.Slice(), *indices],
-                [ast.Constant(0), *indices],
-                indices[1:],
-                [*indices, fill("-1")],
-            ]
-            for variant in filter(None, variants):
-                yield bench.replace(
-                    node, changed(node, slice=ast.Tuple(variant, ast.Load())), "an index is applied to the wrong axis."
-                )
+        if not isinstance(bench.value(node.value), Tensor):
+            continue
+        indices = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+        everything = ast.Slice()
+        variants = {
+            "an index is applied to the wrong axis.": [
+                [everything, *indices],
+                [fill("..."), *indices],
+                [everything, everything, *indices],
+                [*indices, everything],
+            ],
+            "one axis that should be indexed is not.": [[fill("0"), *indices], [fill("0"), *indices[1:]]],
+            "the tensor has one axis fewer than your indices expect.": [indices[1:], indices[:-1]],
+        }
+        for cause, others in variants.items():
+            for other in filter(None, others):
+                index = ast.Tuple(other, ast.Load()) if len(other) > 1 else other[0]
+                yield bench.replace(node, changed(node, slice=index), cause)
 
 
 def extra_steps(bench: Workbench) -> Edits:
@@ -296,10 +326,7 @@ def extra_steps(bench: Workbench) -> Edits:
                 yield bench.replace(node, inner, "a value is wrapped in one list too many.")
             case ast.BinOp(left=left, right=right) | ast.BoolOp(values=[left, right]):
                 for kept, surplus in ((left, right), (right, left)):
-                    is_one = code_text(surplus) == "1"
-                    yield bench.replace(
-                        node, kept, "a count is off by one." if is_one else f"{quote(surplus)} doesn't belong here."
-                    )
+                    yield bench.replace(node, kept, f"{quote(surplus)} doesn't belong here.")
 
 
 def missing_steps(bench: Workbench) -> Edits:

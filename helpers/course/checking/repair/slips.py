@@ -161,7 +161,7 @@ def _of(*kinds: type) -> Callable[[Any], bool]:
 
 
 STEPS: list[tuple[Callable[[Any], bool], str, str]] = [
-    (_one_value, "X.item()", "{X} is a tensor where a plain number is needed. A set or a dict never finds a tensor."),
+    (_one_value, "X.item()", "{X} is a tensor where a plain number is needed."),
     (is_torch_pair, "X.values", "{X} is a pair of values and indices, and not a tensor."),
     (is_torch_pair, "X.indices", "{X} is a pair of values and indices, and not a tensor."),
     (_booleans, "X.all()", "{X} is True or False for each value, and one answer for all of them is needed."),
