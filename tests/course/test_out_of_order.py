@@ -16,6 +16,7 @@ from traitlets.config import Config
 from helpers.course.lessons import lesson_names, notebook_path
 from helpers.course.notebook.guide import Guide
 from helpers.course.notebook.outline import Outline
+from helpers.course.notice import WIDTH
 
 CELLS = {cell.id: cell for lesson in lesson_names() for cell in Outline.of(lesson).cells}
 
@@ -29,20 +30,26 @@ def shell(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # A shell puts its own module there.
     shell = InteractiveShell(config=Config(HistoryManager={"enabled": False}), ipython_dir=str(tmp_path))
     shell.shown, shell.saved = [], saved
-    shell._showtraceback = lambda kind, error, lines: shell.shown.append(f"{kind.__name__}: {error}")
+    shell._showtraceback = lambda kind, error, lines: shell.shown.append("\n".join([f"{kind.__name__}:", *lines]))
     return shell
 
 
 def error_of(shell, cell_id=None, code=None):
     Guide.of(shell)
     assert not shell.run_cell(code or CELLS[cell_id].source, cell_id=cell_id).success
-    return re.sub(r"\s+", " ", shell.shown.pop())
+    return re.sub(r"\s+", " ", shell.shown[-1])
 
 
 def test_a_check_after_a_restart_names_the_setup_and_the_answer_and_shows_the_stub(shell):
     error = error_of(shell, "05-crop_cache-check")
     assert re.search(r'1\. the setup cell .* 2\. the answer cell under "Exercise \d · crop_cache', error)
     assert "def crop_cache(" in error and "raise NotImplementedError()" in error
+
+
+def test_a_stub_with_long_lines_is_shown_as_it_must_be_pasted(shell):
+    error_of(shell, "05-chat_reply-check")
+    stub = CELLS["05-chat_reply"].source
+    assert max(map(len, stub.splitlines())) > WIDTH and stub in shell.shown[-1]
 
 
 def test_a_late_demo_names_the_cells_that_it_needs_through_others_and_no_more(shell):
@@ -75,7 +82,7 @@ def test_a_learners_own_slip_gets_its_ordinary_error(shell, code):
 
 def test_a_notebook_that_is_no_lesson_gets_ordinary_errors(shell):
     shell.saved.write_text("{")
-    assert error_of(shell, code="torch") == "NameError: name 'torch' is not defined"
+    assert error_of(shell, code="torch").startswith("NameError")
 
 
 def test_the_handler_that_was_there_before_keeps_its_errors(shell):

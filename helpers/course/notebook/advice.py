@@ -4,8 +4,7 @@ import textwrap
 from collections.abc import Container, Sequence
 
 from helpers.course.notebook.outline import Cell
-
-COLUMNS = 68  # What a window of 1,024 pixels shows beside the file browser.
+from helpers.course.notice import WIDTH
 
 
 def run_first(name: str, cells: Sequence[Cell], lost: Container[Cell]) -> str:
@@ -34,7 +33,7 @@ def skipped_for_want_of(loader: Cell) -> str:
 
 def _entry(number: int, cell: Cell) -> str:
     title = _fill(f"{number}. {_title(cell)}", indent=3)
-    first_line = textwrap.shorten(cell.source.partition("\n")[0], COLUMNS - 15, placeholder=" ...")
+    first_line = textwrap.shorten(cell.source.partition("\n")[0], WIDTH - 15, placeholder=" ...")
     return f"{title}\n   first line: {first_line}"
 
 
@@ -45,4 +44,4 @@ def _title(cell: Cell) -> str:
 
 
 def _fill(text: str, indent: int = 0) -> str:
-    return textwrap.fill(text, COLUMNS, subsequent_indent=" " * indent)
+    return textwrap.fill(text, WIDTH, subsequent_indent=" " * indent)

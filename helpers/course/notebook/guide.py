@@ -17,6 +17,13 @@ class NoModel(Notice):
     """A demo's model can't be loaded."""
 
 
+class NotRunYet(Notice):
+    """The running cell needs a cell that has not run."""
+
+    def _render_traceback_(self) -> list[str]:
+        return str(self).splitlines()  # The advice holds code to paste, and a wrapped line of code would not run.
+
+
 class Guide:
     def __init__(self, shell: Any) -> None:
         self.shell = shell
@@ -81,7 +88,7 @@ class Guide:
 
         saved = _saved_cells()
         lost = [cell for cell in cells if saved and not saved.get(cell.id, "").strip()]
-        self.shell.showtraceback((Notice, Notice(advice.run_first(name, cells, lost)), None))
+        self.shell.showtraceback((NotRunYet, NotRunYet(advice.run_first(name, cells, lost)), None))
         return True
 
     def _may_need(self, definer: Cell, outline: Outline, error: NameError) -> bool:
