@@ -7,19 +7,19 @@ from helpers.course.nf4 import NF4_LEVELS
 
 def int8_by_step(weight):
     absmax = weight.abs().max(dim=1, keepdim=True).values
-    weight /= absmax / 127
-    return torch.round(weight).clamp(-127, 127).char(), absmax.squeeze(1)
+    step = absmax / 127
+    return torch.round(weight / step).clamp(-127, 127).char(), absmax.squeeze(1)
 
 
 def int8_by_rows(weight):
     absmax = [max(map(abs, row)) for row in weight.tolist()]
     codes = [[round(127 * w / top) for w in row] for row, top in zip(weight.tolist(), absmax, strict=True)]
-    return [torch.tensor(codes, dtype=torch.int8), torch.tensor(absmax)]
+    return torch.tensor(codes, dtype=torch.int8), torch.tensor(absmax)
 
 
 def kl_by_kl_div(reference, logits):
     terms = functional.kl_div(logits.log_softmax(-1), reference.log_softmax(-1), reduction="none", log_target=True)
-    return terms.sum(-1).mean()
+    return terms.sum(-1).mean().item()
 
 
 def kl_in_double(reference, logits):

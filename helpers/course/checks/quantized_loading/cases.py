@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,6 @@ from transformers import BitsAndBytesConfig
 from helpers.course.checking import Case, Exercise, require, strictly
 from helpers.course.checks import props
 from helpers.course.checks.quantized_loading import mistakes
-from helpers.course.checks.quantized_loading.props import BITS, FOUR_BIT
 from helpers.course.checks.quantized_loading.reference import (
     bnb_config,
     dequantize_nf4,
@@ -39,13 +39,15 @@ def _near_levels(rng: random.Random, levels: Tensor, blocks: int, block_size: in
     return torch.tensor([rng.sample(row, block_size) for row in rows]) * absmax
 
 
-def _observe_codes(answer: Callable[..., Any], *case: Any) -> dict[str, Any]:
+def _observe_codes(dtype: torch.dtype, answer: Callable[..., Any], *case: Any) -> dict[str, Any]:
     result = answer(*case)
     require(
         isinstance(result, tuple | list) and len(result) == 2 and all(isinstance(part, Tensor) for part in result),
         "Return two tensors: the codes, and then the absmax.",
     )
-    return {"codes": result[0], "dtype of the codes": result[0].dtype, "absmax": result[1]}
+    codes, absmax = result
+    require(codes.dtype == dtype, f"The codes should be {dtype}, and yours are {codes.dtype}. End with `.to({dtype})`.")
+    return {"codes": codes, "absmax": absmax}
 
 
 # quantize_int8
@@ -58,7 +60,7 @@ QUANTIZE_INT8 = Exercise(
         (torch.tensor([[0.2, 3.0], [-0.7, -0.1]]),),
     ],
     draw=lambda rng: (_near_levels(rng, INT8_LEVELS, rng.randint(1, 4), rng.randint(2, 8)),),
-    run=_observe_codes,
+    run=partial(_observe_codes, torch.int8),
     shown=lambda weight: {"weight": weight},
     mistakes=mistakes.for_quantize_int8,
     forbids=["int8_vectorwise_quant", "quantize_per_channel"],
@@ -111,7 +113,7 @@ QUANTIZE_NF4 = Exercise(
         (torch.tensor([[0.2, -0.1], [-0.8, 0.3]]), 4),
     ],
     draw=_draw_weight,
-    run=_observe_codes,
+    run=partial(_observe_codes, torch.uint8),
     shown=lambda weight, block_size: {"weight": weight, "block_size": block_size},
     mistakes=mistakes.for_quantize_nf4,
     forbids=["quantize_4bit"],
@@ -149,10 +151,7 @@ def _stored(weight: Tensor, block_size: int) -> Case:
 
 DEQUANTIZE_NF4 = Exercise(
     reference=dequantize_nf4,
-    examples=[
-        (_bytes(160), torch.tensor([2.0]), (1, 2)),
-        *(_stored(*case) for case in QUANTIZE_NF4.examples),
-    ],
+    examples=[(_bytes(160), torch.tensor([2.0]), (1, 2)), *(_stored(*case) for case in QUANTIZE_NF4.examples)],
     draw=lambda rng: _stored(*_draw_weight(rng)),
     shown=lambda packed, absmax, shape: {
         "packed": packed,
@@ -188,7 +187,10 @@ NF4_BYTES = Exercise(
 def _observe_config(answer: Callable[..., Any], quant: str, compute_dtype: torch.dtype) -> dict[str, Any]:
     config = answer(quant, compute_dtype)
     require(isinstance(config, BitsAndBytesConfig), f"Return a BitsAndBytesConfig. Yours is {config!r:.60}.")
-    return {name: getattr(config, name) for name in (BITS if quant == "int8" else BITS + FOUR_BIT)}
+    settings = ["load_in_4bit", "load_in_8bit"]
+    if quant == "nf4":
+        settings += ["bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "bnb_4bit_compute_dtype"]
+    return {name: getattr(config, name) for name in settings}
 
 
 _DTYPES = [torch.bfloat16, torch.float16, torch.float32]

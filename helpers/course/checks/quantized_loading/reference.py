@@ -15,11 +15,7 @@ __all__ = ["bnb_config", "dequantize_nf4", "mean_kl", "nf4_bytes", "pack_codes",
 
 def quantize_int8(weight: Float[Tensor, "out in"]) -> tuple[Int8[Tensor, "out in"], Float[Tensor, " out"]]:
     absmax = weight.abs().amax(dim=-1)
-    return int8_codes(weight, absmax), absmax
-
-
-def int8_codes(weight: Tensor, absmax: Tensor, top: int = 127) -> Tensor:
-    return (weight / absmax[:, None] * top).round().long().to(torch.int8)
+    return (weight / absmax[:, None] * 127).round().to(torch.int8), absmax
 
 
 def nf4_bytes(weights: int, block_size: int, double_quant: bool) -> int:
