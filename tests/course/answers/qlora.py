@@ -19,7 +19,7 @@ def forward_by_einsum(x, base, A, B, alpha):
 
 def adapter_from_layers(in_features, out_features, rank):
     down, up = nn.Linear(in_features, rank), nn.Linear(rank, out_features)
-    return [down.weight, nn.init.zeros_(up.weight)]
+    return down.weight, nn.init.zeros_(up.weight)
 
 
 def adapter_from_rand(in_features, out_features, rank):
@@ -41,7 +41,7 @@ def batch_by_comparing_columns(examples, end_id, pad_id):
     ids = pad_sequence([torch.tensor([*p, *r, end_id]) for p, r in examples], batch_first=True, padding_value=pad_id)
     starts, ends = torch.tensor([[len(p), len(p + r)] for p, r in examples]).T[..., None]
     columns = torch.arange(ids.shape[1])
-    return [ids, ids.where((columns >= starts) & (columns <= ends), -100)]
+    return ids, ids.where((columns >= starts) & (columns <= ends), -100)
 
 
 def reply_loss(logits, labels):

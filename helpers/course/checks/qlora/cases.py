@@ -14,10 +14,10 @@ from torch.overrides import TorchFunctionMode
 from helpers.course.checking import Case, Exercise, require, require_tensor, strictly, unwatched
 from helpers.course.checks import props
 from helpers.course.checks.qlora import mistakes
-from helpers.course.checks.qlora.props import Pair
 from helpers.course.checks.qlora.reference import (
     IGNORE,
     Examples,
+    Pair,
     lora_forward,
     merge_lora,
     new_adapter,
@@ -125,13 +125,14 @@ def _observe_start(answer: Callable[..., Any], in_features: int, out_features: i
     require_tensor(A, [rank, in_features], "A")
     require_tensor(B, [out_features, rank], "B")
     require(A.dtype == B.dtype == torch.float32, "Keep both in fp32: in 16 bits a small update is rounded away.")
-    frozen = any(isinstance(matrix, nn.Parameter) and not matrix.requires_grad for matrix in (A, B))
-    require(not frozen, "Both are to be trained, so neither may have `requires_grad=False`.")
-    return {
-        "A": _spread(A, 1 / math.sqrt(in_features)),
-        "B": "not all zeros" if B.any() else "all zeros",
-        "both are parameters": isinstance(A, nn.Parameter) and isinstance(B, nn.Parameter),
-    }
+    for name, matrix in {"A": A, "B": B}.items():
+        require(
+            isinstance(matrix, nn.Parameter),
+            f"{name} is a plain tensor, which an optimizer would never find among a module's parameters. Wrap it in "
+            "`nn.Parameter` as the last step, since arithmetic on a parameter gives a plain tensor again.",
+        )
+        require(matrix.requires_grad, f"{name} is to be trained, so it may not have `requires_grad=False`.")
+    return {"A": _spread(A, 1 / math.sqrt(in_features)), "B": "not all zeros" if B.any() else "all zeros"}
 
 
 NEW_ADAPTER = Exercise(
@@ -149,7 +150,9 @@ NEW_ADAPTER = Exercise(
 
 def _observe_batch(answer: Callable[..., Any], examples: Examples, end_id: int, pad_id: int) -> dict[str, Any]:
     ids, labels = _two_tensors(answer(examples, end_id, pad_id), "the ids, and then the labels")
-    return {"ids": ids, "labels": labels, "examples afterwards": examples}
+    for name, dtype in {"ids": ids.dtype, "labels": labels.dtype}.items():
+        require(dtype == torch.int64, f"The {name} should be torch.int64, and yours are {dtype}.")
+    return {"ids": ids, "labels": labels}
 
 
 def _draw_examples(rng: random.Random) -> Case:
@@ -236,12 +239,7 @@ def _observe_training(answer: Callable[..., Any], batches: list[Pair]) -> dict[s
     with props.recording(model, most=25) as fed:
         losses = [answer(model, optimizer, ids, labels) for ids, labels in batches]
     require(not any(loss is None for loss in losses), "It should return the loss. Is a `return` missing?")
-    return {
-        "losses": [loss.item() if isinstance(loss, Tensor) else loss for loss in losses],
-        "type of the loss": type(losses[0]).__name__,
-        "size of B afterwards": adapter.B.norm().item(),
-        "forward passes": len(fed),
-    }
+    return {"losses": losses, "size of B afterwards": adapter.B.norm().item(), "forward passes": len(fed)}
 
 
 def _show_training(batches: list[Pair]) -> dict[str, Any]:
@@ -277,6 +275,8 @@ def _observe_merge(answer: Callable[..., Any], base: NF4Linear, *adapter: Any) -
     layer = answer(base, *adapter)
     require(isinstance(layer, nn.Linear), f"Return an nn.Linear. Yours is of type {type(layer).__name__}.")
     bias = torch.zeros(base.out_features) if layer.bias is None else layer.bias.detach()
+    for name, dtype in {"weight": layer.weight.dtype, "bias": bias.dtype}.items():
+        require(dtype == torch.float32, f"The layer's {name} should be torch.float32, and yours is {dtype}.")
     return {"weight": layer.weight.detach(), "bias": bias}
 
 

@@ -12,6 +12,7 @@ from helpers.course.nf4 import dequantize
 
 IGNORE = -100
 Examples = list[tuple[list[int], list[int]]]
+Pair = tuple[Tensor, Tensor]
 
 
 def lora_forward(
@@ -52,12 +53,7 @@ def train_step(model: Any, optimizer: Any, ids: Int[Tensor, "batch seq"], labels
 
 
 def merge_lora(base: Any, A: Float[Tensor, "rank in"], B: Float[Tensor, "out rank"], alpha: float) -> nn.Linear:
-    return linear(dequantize(base) + alpha / len(A) * (B @ A), base.bias)
-
-
-def linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
-    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=bias is not None)
-    layer.weight = nn.Parameter(weight)
-    if bias is not None:
-        layer.bias = nn.Parameter(bias)
+    layer = nn.Linear(base.in_features, base.out_features)
+    layer.weight = nn.Parameter(dequantize(base) + alpha / len(A) * (B @ A))
+    layer.bias = base.bias
     return layer
