@@ -48,13 +48,13 @@ def unpack_into_bytes(words, bits):
     fields = torch.empty(len(words) * per_word, words.shape[1], dtype=torch.uint8)
     for place in range(per_word):
         fields[place::per_word] = words & ((1 << bits) - 1)
-        words >>= bits
+        words = words >> bits
     return fields
 
 
 def zero_points_by_table(qzeros, bits, less_one=True):
     if less_one:
-        qzeros += {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}[bits]
+        qzeros = qzeros + {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}[bits]
     return unpack(qzeros.t(), bits).t()
 
 
@@ -95,7 +95,7 @@ def rounding_in_levels(weight, factor, scale, zero, bits):
     for i in range(len(q)):
         level = (q[i] + 0.5).floor().clamp(0, 2**bits - 1)
         q -= (factor[i] / factor[i, i])[:, None] * (q[i] - level)
-    return q.round()
+    return q.round().float()
 
 
 def groups_by_scatter(hessian, group_size):

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from helpers.course.checking import Case, Exercise, require, require_tensor, strictly, unwatched
+from helpers.course.checking import Case, Exercise, require_tensor, strictly, unwatched
 from helpers.course.checks import props
 from helpers.course.checks.gptq import mistakes
-from helpers.course.checks.gptq.props import LINEARS, compensate
+from helpers.course.checks.gptq.props import compensate
 from helpers.course.checks.gptq.reference import (
     act_order_groups,
     dequantize,
@@ -45,6 +45,7 @@ def _hex(words: Tensor) -> str:
 
 Faults = Mapping[str, float]
 """The relative error that some layers add to their own output."""
+LINEARS = [name for name, layer in props.model().named_modules() if isinstance(layer, nn.Linear)]
 _IDS = torch.tensor([[3, 7, 5]])
 
 
@@ -56,6 +57,8 @@ def _with_faults(faults: Faults) -> Any:
         return output + error * output.roll(1, dims=-1)
 
     model = copy.deepcopy(props.model())
+    for block in model.model.layers:  # List attention after the MLP, as a model may, though it runs first.
+        block.self_attn = block._modules.pop("self_attn")
     for name, error in faults.items():
         layer = model.get_submodule(name)
         layer.forward = partial(faulty, layer.forward, error)
@@ -176,12 +179,6 @@ def _draw_layer(rng: random.Random) -> Case:
     return _layer(q, zeros, (_fields(rng, groups, outputs, 3) + 1) / 8, g_idx, rng.choice([torch.int32, torch.uint8]))
 
 
-def _observe_weights(answer: Callable[..., Any], q: Tensor, *rest: Tensor) -> Tensor:
-    weight = require_tensor(answer(q, *rest), q.shape)
-    require(weight.dtype == torch.float32, f"The result should be torch.float32, and is {weight.dtype}.")
-    return weight
-
-
 def _show_layer(q: Tensor, zeros: Tensor, scales: Tensor, g_idx: Tensor) -> dict[str, Any]:
     return {"q": q, "zeros": zeros, "(dtype of both)": q.dtype, "scales": scales, "g_idx": g_idx}
 
@@ -195,17 +192,12 @@ DEQUANTIZE = Exercise(
         _layer([[3, 0], [1, 2], [2, 3]], [[2, 1], [0, 3]], [[0.5, 0.25], [1.0, 2.0]], [0, 1, 0]),
     ],
     draw=_draw_layer,
-    run=_observe_weights,
     shown=_show_layer,
     mistakes=mistakes.for_dequantize,
 )
 
 
 # round_with_compensation
-
-
-def _observe_rounding(answer: Callable[..., Any], weight: Tensor, *rest: Any) -> dict[str, Any]:
-    return {"codes": require_tensor(answer(weight, *rest), weight.shape).float(), "weight afterwards": weight}
 
 
 def _draw_rounding(rng: random.Random) -> Case:
@@ -233,7 +225,7 @@ ROUND_WITH_COMPENSATION = Exercise(
         _one_output([-2.8, 0.0, 0.0], [[2.0, -0.5, -2.0], [0.0, 1.0, 0.0], [0.0, 0.0, 1.0]]),
     ],
     draw=_draw_rounding,
-    run=_observe_rounding,
+    run=lambda answer, weight, *rest: require_tensor(answer(weight, *rest), weight.shape).float(),  # Ints will do.
     shown=lambda *case: dict(zip(["weight", "factor", "scale", "zero", "bits"], case, strict=True)),
     mistakes=mistakes.for_round_with_compensation,
 )

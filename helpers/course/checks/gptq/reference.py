@@ -1,6 +1,6 @@
 """Lesson 08's right answers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -15,14 +15,14 @@ from helpers.quant.gptq.rounding import act_order, round_with_compensation
 __all__ = ["act_order_groups", "dequantize", "first_bad_layer", "round_with_compensation", "unpack", "zero_points"]
 
 
-def linear_calls(model: Any, ids: Tensor, kind: Any = nn.Linear) -> dict[str, tuple[Tensor, Tensor]]:
+def linear_calls(model: Any, ids: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
     """Each linear layer's input and output, in the order in which the layers run."""
     calls = {}
 
     def record(name: str, _: nn.Module, args: tuple[Tensor], output: Tensor) -> None:
         calls[name] = args[0], output
 
-    layers = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, kind)]
+    layers = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
     hooks = [layer.register_forward_hook(partial(record, name)) for name, layer in layers]
     try:
         with torch.no_grad():
@@ -34,11 +34,9 @@ def linear_calls(model: Any, ids: Tensor, kind: Any = nn.Linear) -> dict[str, tu
 
 
 @torch.no_grad()
-def measure_layers(
-    model: Any, reference: Any, ids: Tensor, measure: Callable[[Tensor, Tensor], float] = relative_error
-) -> dict[str, float]:
+def measure_layers(model: Any, reference: Any, ids: Tensor) -> dict[str, float]:
     calls = linear_calls(model, ids)
-    return {name: measure(reference.get_submodule(name)(x), output) for name, (x, output) in calls.items()}
+    return {name: relative_error(reference.get_submodule(name)(x), output) for name, (x, output) in calls.items()}
 
 
 def first_above(errors: Mapping[str, float], tolerance: float) -> str | None:
