@@ -59,8 +59,7 @@ def attention_by_scatter(queries, keys, values, layer, frequencies):
 
 def step_by_filling(decoder, tokens, position, cache, end_id):
     chosen = decoder(tokens, [StaticLayer(*pair, position) for pair in cache]).argmax(-1)[:, None]
-    position += 1
-    return chosen.masked_fill(tokens == end_id, end_id), position
+    return chosen.masked_fill(tokens == end_id, end_id), position + 1
 
 
 def step_by_arithmetic(decoder, tokens, position, cache, end_id):

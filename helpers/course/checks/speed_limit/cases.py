@@ -8,9 +8,8 @@ from functools import cache as memoized
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from helpers.course.checking import Case, Exercise, Unmet, require, strictly, unwatched
+from helpers.course.checking import Case, Exercise, Unmet, require, require_tensor, strictly, unwatched
 from helpers.course.checking.compare import same
 from helpers.course.checks import props
 from helpers.course.checks.speed_limit import mistakes
@@ -103,18 +102,24 @@ MEDIAN_SECONDS = Exercise(
 # bytes_read
 
 
+_HEADS = ["tied", "untied", "untied, with the same values as the table"]
+
+
 @memoized
-def _model(tied: bool, dtype: torch.dtype, vocab: int) -> Any:
-    return tiny_model("llama", vocab, tie_word_embeddings=tied).to(dtype)
+def _model(head: str, dtype: torch.dtype, vocab: int) -> Any:
+    model = tiny_model("llama", vocab, tie_word_embeddings=head == "tied").to(dtype)
+    if head == _HEADS[-1]:
+        model.lm_head.weight.data.copy_(model.get_input_embeddings().weight.data)
+    return model
 
 
 BYTES_READ = Exercise(
     reference=bytes_read,
-    examples=[(tied, dtype, 32) for dtype in (torch.float32, torch.bfloat16) for tied in (True, False)],
-    draw=lambda rng: (rng.random() < 0.5, rng.choice([torch.float32, torch.float16]), rng.choice([24, 48])),
+    examples=[(head, dtype, 32) for head in _HEADS for dtype in (torch.float32, torch.bfloat16)],
+    draw=lambda rng: (rng.choice(_HEADS[:2]), rng.choice([torch.float32, torch.float16]), rng.choice([24, 48])),
     draws=8,
     run=lambda answer, *case: answer(_model(*case)),
-    shown=lambda tied, dtype, vocab: {"tied": tied, "dtype": dtype, "embedding table": (vocab, 32)},
+    shown=lambda head, dtype, vocab: {"output head": head, "dtype": dtype, "embedding table": (vocab, 32)},
     mistakes=mistakes.for_bytes_read,
 )
 
@@ -151,7 +156,11 @@ def _observe_attention(answer: Callable[..., Any], start: int, new: int, slots: 
         layer = StaticLayer(held[0], held[1], torch.arange(start, start + new))
         before = torch.stack(held)
         result = function(queries, keys, values, layer, _FREQUENCIES)
-        require(not torch.equal(before, torch.stack(held)), "`layer.keys` and `layer.values` have not changed.")
+        require(
+            not torch.equal(before, torch.stack(held)),
+            "The tensors in `layer.keys` and `layer.values` have not changed, so the next token would find the cache "
+            "empty. Write into them in place.",
+        )
         return {"result": result, "cached keys": held[0], "cached values": held[1]}
 
     return _traced_if_right(feed, answer, static_attention) if traced else feed(answer)
@@ -186,9 +195,8 @@ def _observe_steps(answer: Callable[..., Any], first: list[int], end_id: int, tr
         tokens, position, said = torch.tensor(first)[:, None], torch.tensor([0]), []
         for _ in range(3):
             tokens, position = step(_decoder(), tokens, position, cache, end_id)
-            require(isinstance(tokens, Tensor) and tokens.shape == (len(first), 1), "`tokens` should stay [batch, 1].")
-            require(isinstance(position, Tensor) and position.shape == (1,), "`position` should stay of shape [1].")
-            said.append(tokens.clone())
+            said.append(require_tensor(tokens, [len(first), 1], "The tensor of next tokens").clone())
+            require_tensor(position, [1], "The next position")
         return {"tokens of three steps": torch.cat(said, dim=1), "last position": position}
 
     return _traced_if_right(decode, answer, decode_step) if traced else decode(answer)
