@@ -25,7 +25,7 @@ def inputs_by_name(cache, max_length):
 
 def inputs_at_full_length(cache, max_length):
     ids = torch.ones(1, max_length, dtype=torch.long)
-    shapes = [{0: Dim.STATIC, 1: Dim("n", min=1, max=max_length)}, {}, [(None, None) for _ in cache]]
+    shapes = ({0: Dim.STATIC, 1: Dim("n", min=1, max=max_length)}, {}, [(None, None) for _ in cache])
     return (ids, torch.zeros((), dtype=torch.long), cache), shapes
 
 
@@ -49,7 +49,7 @@ def mismatches_by_needs(manifest, here):
         return {("torch_version", release), ("platform", machine["platform"]), *features}
 
     known = manifest["format_version"] == 1
-    return frozenset(field for field, _ in facts(manifest) - facts(here)) if known else {"format_version"}
+    return {field for field, _ in facts(manifest) - facts(here)} if known else {"format_version"}
 
 
 def guard_inputs(ids, start, manifest):

@@ -5,7 +5,7 @@ import torch
 from packaging.version import Version
 
 from helpers.course.checks.aotinductor import cases, reference
-from helpers.course.checks.aotinductor.props import SLOTS
+from helpers.course.checks.aotinductor.cases import SLOTS
 from helpers.course.generate_shell import GenerateShell
 from helpers.course.static_cache import StepModule, empty_cache
 

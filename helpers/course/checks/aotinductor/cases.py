@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutput
 
 from helpers.course.checking import Case, Exercise, Unmet, require, require_tensor, strictly, unwatched
+from helpers.course.checking.drawing import Words
 from helpers.course.checks import props
 from helpers.course.checks.aotinductor import mistakes
-from helpers.course.checks.aotinductor.props import SLOTS
 from helpers.course.checks.aotinductor.reference import (
     Manifest,
     describe_inputs,
@@ -30,12 +30,7 @@ from helpers.course.short_decoder import ShortDecoder
 from helpers.course.static_cache import Cache, StaticLayer, StepModule, cache_shape, empty_cache, static_attention
 from helpers.course.tiny import tiny_model
 
-
-class _Words(str):
-    """Text that a counterexample shows without quotes."""
-
-    def __repr__(self) -> str:
-        return str(self)
+SLOTS = 12
 
 
 @memoized
@@ -70,7 +65,10 @@ def _exported_step(answer: Any) -> nn.Module:
     except Exception as error:
         reason = _headline(error)
     if "data-dependent" in reason:
-        raise Unmet(f"The export failed, because Python needed a number from inside a tensor. torch says: {reason}")
+        raise Unmet(
+            "The export failed, because Python needed a number from inside a tensor, as `int(start)` and "
+            "`if start == 0` do. While exporting, a tensor has a shape and no values. Leave `start` a tensor."
+        )
     raise Unmet(f"It runs in Python, but could not be exported for every length of `ids`. torch says: {reason}")
 
 
@@ -105,7 +103,7 @@ RUN_STEP = Exercise(
     draw=lambda rng: ([props.token_ids(rng, longest=4) for _ in range(rng.randint(2, 3))], False),
     draws=8,
     run=_observe_step,
-    shown=lambda pieces, exported: {"ids of each call": _Words(pieces), "exported first": exported},
+    shown=lambda pieces, exported: {"ids of each call": Words(pieces), "exported first": exported},
     mistakes=mistakes.for_run_step,
     lends=[ShortDecoder, StaticLayer],
 )
@@ -207,16 +205,26 @@ MISMATCHES = Exercise(
 _LIMITS = {"vocab_size": 10, "max_length": 4}
 
 
+def _is_valid(ids: Tensor, start: int, manifest: Manifest) -> bool:
+    try:
+        guard_inputs(ids, start, manifest)
+    except ValueError:
+        return False
+    return True
+
+
 def _observe_guard(answer: Callable[..., Any], ids: Tensor, start: int, manifest: Manifest, strided: bool) -> str:
     """Strides are made here, because copying a case would lose them."""
     given = ids.repeat_interleave(2, dim=-1)[..., ::2] if strided else ids.clone()
     try:
         result = answer(given, start, manifest)
     except ValueError:
-        return _Words("a ValueError")
+        if _is_valid(ids, start, manifest):
+            raise  # The learner is then shown which of their tests refused good ids.
+        return Words("a ValueError")
     require(isinstance(result, Tensor), "It neither raised a ValueError nor returned a tensor. Is a `return` missing?")
     same = result.dtype == ids.dtype and torch.equal(result, ids)
-    return _Words(f"{'the same' if same else 'other'} ids, {'' if result.is_contiguous() else 'not '}contiguous")
+    return Words(f"{'the same' if same else 'other'} ids, {'' if result.is_contiguous() else 'not '}contiguous")
 
 
 def _guarded(ids: Any, start: int = 0, dtype: torch.dtype = torch.int64, strided: bool = False) -> Case:
@@ -255,7 +263,7 @@ GUARD_INPUTS = Exercise(
     draws=40,
     run=_observe_guard,
     shown=lambda ids, start, manifest, strided: {
-        "ids": _Words(f"{ids.tolist()}, {ids.dtype}{', as a slice of a longer tensor' * strided}"),
+        "ids": Words(f"{ids.tolist()}, {ids.dtype}{', as a slice of a longer tensor' * strided}"),
         "start": start,
         "manifest": manifest,
     },
@@ -286,11 +294,13 @@ class _Package:
             return self.step(ids, start, cache)
 
 
-def _observe_loop(answer: Callable[..., Any], max_length: int, *rest: Any) -> dict[str, Any]:
+def _observe_loop(answer: Callable[..., Any], max_length: int, prompt: list[int], *rest: Any) -> dict[str, Any]:
     package = _Package(_manifest(max_length))
     try:
-        reply, refused = answer(package, _manifest(max_length), *rest), False
+        reply, refused = answer(package, _manifest(max_length), prompt, *rest), False
     except ValueError:
+        if len(prompt) <= max_length and sum(len(ids) for _, ids in package.calls) < max_length:
+            raise  # The cache has room, so this is a crash like any other.
         reply, refused = [], True
     return {"reply": reply, "ValueError": refused, "calls as (start, ids)": package.calls}
 
@@ -374,9 +384,10 @@ FORWARD_FOR_GENERATE = Exercise(
     draw=_draw_prompts,
     draws=7,
     run=_observe_generate,
-    shown=lambda prompts: {"prompts, one generate() each": _Words(prompts), "max_new_tokens": 2},
+    shown=lambda prompts: {"prompts, one generate() each": Words(prompts), "max_new_tokens": 2},
     mistakes=mistakes.for_forward_for_generate,
     uses=["guard_inputs"],
 )
 
-EXERCISES = strictly(RUN_STEP, DESCRIBE_INPUTS, MISMATCHES, GUARD_INPUTS, GENERATE_FROM, FORWARD_FOR_GENERATE)
+# The last is not strict: a right answer may change the cache on a call in which the reference writes the same values.
+EXERCISES = [*strictly(RUN_STEP, DESCRIBE_INPUTS, MISMATCHES, GUARD_INPUTS, GENERATE_FROM), FORWARD_FOR_GENERATE]

@@ -1,3 +1,0 @@
-"""What lesson 10's cases and mistakes both use."""
-
-SLOTS = 12
