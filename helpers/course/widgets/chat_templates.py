@@ -1,7 +1,6 @@
 """Lesson 03's pictures."""
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
 from typing import Any
 
 import ipywidgets
@@ -18,12 +17,15 @@ def tokens(tokenizer: Any, ids: Sequence[int]) -> Markup:
     """A prompt as the model reads it: a line for each message, coloured by the role that its header names."""
     controls = set(ControlTokens(tokenizer).ids.values())
     opened = [_role_after(tokenizer, ids[i + 1 : i + 4]) if token in controls else "" for i, token in enumerate(ids)]
-    roles: list[str] = list(accumulate(opened, lambda earlier, role: role or earlier))
+    styles, style = [], "plain"
+    for role in opened:
+        style = ROLE_STYLES.get(role, style)
+        styles.append(style)
 
     def draw(index: int) -> Markup:
-        style = "strong" if ids[index] in controls else ROLE_STYLES.get(roles[index], "plain")
+        token = ids[index]
         new_line = paragraph() if opened[index] else ""
-        return join(new_line, chip(tokenizer.decode(ids[index]), style))
+        return join(new_line, chip(tokenizer.decode(token), "strong" if token in controls else styles[index]))
 
     key = legend(strong="control token", **{style: role for role, style in ROLE_STYLES.items()})
     count = paragraph(f"{len(ids)} tokens, of which {sum(token in controls for token in ids)} are control tokens.")
