@@ -174,7 +174,9 @@ CAUSES = {
     "q = x[None, None]\nreturn F.scaled_dot_product_attention(q, q, q, attn_mask=x > 0)": "which makes [2, 2]",
     "return torch.sqrt(4)": "use Python's own function",
     "return torch.zeros(4 / 2)": "needs whole numbers",
-    "return x.softmax()": "its axis, with `dim`",
+    "return x.softmax()": "which axis or axes",
+    "return sorted(items, descending=True)": "has no argument `descending`",
+    "return torch.max(x, 0) + 1": "takes its second argument as an axis",
     "return torch.full(3, 0)": "as a tuple",
     "return x.sort(reverse=True)": "`reverse`",
 }

@@ -114,7 +114,7 @@ def test_a_step_that_only_the_reference_has_is_named():
 def test_the_one_case_that_an_answer_gets_wrong_is_named(monkeypatch):
     monkeypatch.setattr(evidence, "PATIENCE", -1)
     code = f"def causal_mask(cached, new): return {MASK}.bool() * (new > 1)"
-    assert "Likely: your answer is right except when `new` is 1." in unlisted(code).detail
+    assert "right on every input except those where `new` is 1." in unlisted(code).detail
 
 
 def test_no_changed_copy_is_run_of_code_that_could_touch_files(tmp_path):

@@ -57,18 +57,21 @@ def _causes(evidence: Evidence, scene: Scene | None, resembled: Match | None) ->
     """What is certain about the answer, and then where its fault is likely to be."""
     outcome = evidence.actual[evidence.failing[0]]
     certain = evidence.breach or (cause_of(scene) if scene and outcome.crashed else probe(evidence))
+    repair = find_repair(evidence)
+    if certain and repair:
+        return [f"Mistake: {certain}", f"Likely: {repair}"]
     if certain:
-        repair = find_repair(evidence)
-        return [f"Mistake: {certain}", repair and f"Likely: {repair}"]
+        return [f"Mistake: {certain}", special_case(evidence) if outcome.crashed else ""]
     error = own_words(outcome.error) if outcome.error and outcome.crashed else ""
-    if repair := find_repair(evidence):
+    if repair:
         return [error, f"Likely: {repair}"]
     if resembled:
         return [str(resembled)]
     if outcome.error is not None:
-        return [error]
-    likely = find_omission(evidence) or special_case(evidence)
-    return ["\n".join(_clues(evidence, with_count=not likely)), likely and f"Likely: {likely}"]
+        return [error, special_case(evidence)]
+    if omission := find_omission(evidence):
+        return [f"Likely: {omission}"]
+    return ["\n".join(_clues(evidence))]
 
 
 def recognise(evidence: Evidence) -> Match | None:
@@ -101,9 +104,20 @@ def _scene(evidence: Evidence, index: int) -> Scene | None:
     return Scene(source, again, node, again.error)
 
 
-def _clues(evidence: Evidence, with_count: bool) -> list[str]:
+def _clues(evidence: Evidence) -> list[str]:
+    """What is left to say when no cause has been found."""
     index = evidence.failing[0]
     remarks = clues(evidence.expected[index].value, evidence.actual[index].value, evidence.exercise.tolerance)
-    if with_count and (right := len(evidence.actual) - len(evidence.failing)):
+    remarks += [f"Your code never uses its argument `{name}`." for name in _unused(evidence)]
+    if special := special_case(evidence):
+        remarks.append(special)
+    elif right := len(evidence.actual) - len(evidence.failing):
         remarks.append(f"You are right on {right} of {len(evidence.actual)} inputs. What is special about this one?")
     return remarks
+
+
+def _unused(evidence: Evidence) -> list[str]:
+    if evidence.source is None or not isinstance(function := evidence.source.definitions[0], ast.FunctionDef):
+        return []
+    used = {node.id for node in ast.walk(function) if isinstance(node, ast.Name)}
+    return [parameter.arg for parameter in function.args.args if parameter.arg not in used]

@@ -15,7 +15,7 @@ from helpers.course.checking.source import Source
 
 T = TypeVar("T")
 
-PATIENCE = 1.5  # Seconds of processor time that a search for the cause may take. No verdict depends on it.
+PATIENCE = 2.0  # Seconds of processor time that a search for the cause may take. No verdict depends on it.
 EXPERIMENT_LINES = 20_000  # An experiment that runs more of the learner's lines on one input is given up.
 
 

@@ -75,20 +75,17 @@ def _exactly(tensor: Tensor, dtype: torch.dtype) -> Tensor | None:
 
 
 def _mixes_rows(evidence: Evidence, right: Call, own: Call) -> str:
-    if not isinstance(right.result, Tensor):
-        return ""
-
     def row_by_row(*arguments: Any) -> Any:
-        batched = [argument for argument in arguments if isinstance(argument, Tensor) and argument.ndim > 1]
-        if not batched:
+        batched = [isinstance(argument, Tensor) and argument.ndim > 1 for argument in arguments]
+        if not any(batched):
             return evidence.answer(*arguments)
         rows = []
-        for row in range(len(batched[0])):
-            alone = [a[row : row + 1] if any(a is tensor for tensor in batched) else a for a in arguments]
+        for row in range(len(arguments[batched.index(True)])):
+            alone = [one[row : row + 1] if is_batch else one for one, is_batch in zip(arguments, batched, strict=True)]
             rows.append(evidence.answer(*alone))
         return torch.cat(rows)
 
-    if evidence.is_right(row_by_row):
+    if isinstance(right.result, Tensor) and evidence.is_right(row_by_row):
         return (
             "your answer is right on each row alone, and wrong on several rows together, so one row's values reach "
             "another's result. Look for a sum, a maximum or an index that has no axis, or the wrong one."

@@ -19,7 +19,7 @@ def special_case(evidence: Evidence) -> str:
     features = [list(_features(dict(zip(evidence.parameters, first.arguments, strict=False)))) for first, *_ in calls]
     for feature in features[evidence.failing[0]]:
         if [index for index, found in enumerate(features) if feature in found] == evidence.failing:
-            return f"your answer is right except when {feature}. See how it handles that case."
+            return f"Your answer is right on every input except those where {feature}. See how it handles that case."
     return ""
 
 
@@ -44,7 +44,8 @@ def _features_of(value: Any) -> Iterator[str]:
         yield f"is {value}"
     elif isinstance(value, int | float):
         yield "is negative" if value < 0 else "is 0" if value == 0 else "is above 0"
-        yield "is 1" if value == 1 else "is not 1"
+        yield from ["is 1"] * (value == 1)
+        yield "is a single number"
     elif isinstance(value, Tensor):
         yield "has more than one axis" if value.ndim > 1 else "has only one axis"
         yield f"is {value.dtype}"

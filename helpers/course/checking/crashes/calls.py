@@ -57,6 +57,8 @@ def arguments_do_not_bind(scene: Scene, node: ast.Call) -> str | None:
         signature.bind(*positional, **keywords)
     except TypeError as refusal:
         takes = f"{quote(node.func)} takes `({', '.join(signature.parameters)})`"
+        if by_name := [one.name for one in signature.parameters.values() if one.kind is one.KEYWORD_ONLY]:
+            takes += f", with {' and '.join(f'`{name}`' for name in by_name)} given by name"
         if unknown := [name for name in keywords if name not in signature.parameters and "unexpected" in str(refusal)]:
             close = difflib.get_close_matches(unknown[0], signature.parameters, n=1)
             return f"{takes}, and has no `{unknown[0]}`." + (f" Did you mean `{close[0]}`?" if close else "")
@@ -201,6 +203,8 @@ def python_refused(scene: Scene, node: ast.Call) -> str | None:
     keywords = scene.arguments(node)[1]
     if "key" in keywords and not callable(keywords["key"].value):
         return f"`key` must be a function that gives each item's value, and {keywords['key'].described}."
+    if unknown := [keyword for keyword in keywords if scene.says(f"'{keyword}'") and scene.says("keyword")]:
+        return f"{name} has no argument `{unknown[0]}`. Python's functions and torch's use different names."
     if compared := re.search(r"not supported between instances of '(\w+)' and '(\w+)'", str(scene.error)):
         return (
             f"{name} had to compare {with_article(compared[1])} with {with_article(compared[2])}, which have no order. "

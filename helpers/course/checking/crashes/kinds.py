@@ -17,8 +17,7 @@ def stands_for_something_else(scene: Scene, node: ast.AST) -> str | None:
             field = "logits" if "logits" in operand.value else next(iter(operand.value))
             return f"{operand} is the model's whole output, and not a tensor. The {field} are its `.{field}`."
         if is_torch_pair(operand.value):
-            maker = type(operand.value).__name__
-            return f"{operand} is not a tensor: `{maker}` returns a pair. Take its `.values` or its `.indices`."
+            return _pair(scene, operand)
         if operand.value is None and scene.says("None") and not isinstance(operand.node, ast.Constant):
             return _none(scene, operand)
         if _is_uncalled(scene, operand, node):
@@ -34,6 +33,15 @@ def _suspects(scene: Scene) -> Iterator[Operand]:
         yield operand
         if operand.value is False and isinstance(origin := scene.origin(operand), ast.Compare):
             yield from map(scene.operand, (origin.left, *origin.comparators))
+
+
+def _pair(scene: Scene, operand: Operand) -> str:
+    maker = type(operand.value).__name__
+    cause = f"{operand} is not a tensor: `{maker}` returns a pair. Take its `.values` or its `.indices`."
+    match scene.origin(operand):
+        case ast.Call(func=ast.Attribute(value=ast.Name(id="torch"), attr="max" | "min"), args=[_, ast.Constant()]):
+            return f"{cause} `torch.{maker}` takes its second argument as an axis. To set a limit, use `clamp`."
+    return cause
 
 
 def _none(scene: Scene, operand: Operand) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from helpers.course.checking.describing import describe
+from helpers.course.checking.describing import describe, with_article
 from helpers.course.checking.replay import Replay
 from helpers.course.checking.source import Source, code_text, quote
 
@@ -27,6 +27,8 @@ class Operand:
     @property
     def described(self) -> str:
         """Such as "`ids` is the list [5, 6]"."""
+        if isinstance(self.node, ast.Constant) and self.value is not None:
+            return f"{self} is {with_article(type(self.value).__name__)}"
         return f"{self} is {describe(self.value)}"
 
 

@@ -258,8 +258,8 @@ def _signature(call: TorchCall) -> str | None:
         items = operand.value if isinstance(operand.value, tuple | list) else [operand.value]
         if any(isinstance(item, float) for item in items) and scene.says("float"):
             return f"`{call.name}` needs whole numbers here, and {operand.described}.{why_float(scene, operand)}"
-    if "softmax" in call.name and len(call.operands) == 1:
-        return f"`{call.name}` needs to be told its axis, with `dim`."
+    if len(call.operands) == 1 and scene.says("dim"):
+        return f"`{call.name}` needs to be told which axis or axes to work on, and you give it none."
     if (
         call.name in ("full", "randint")
         and scene.says("size")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from helpers.course.checking.evidence import EXPERIMENT_LINES, Evidence, patiently
-from helpers.course.checking.repair import blocks, expressions
+from helpers.course.checking.repair import blocks, expressions, idioms
 from helpers.course.checking.repair.edit import Edit, Workbench
 from helpers.course.checking.replay import replay
 from helpers.course.checking.source import Source
@@ -45,9 +45,10 @@ def _edits(bench: Workbench) -> Iterator[Edit]:
         expressions.truth_tests,
         expressions.options,
         expressions.sibling_functions,
+        idioms.other_idioms,
         expressions.operators,
         expressions.numbers,
-        expressions.other_literals,
+        expressions.strings,
         blocks.assignments,
         blocks.control_flow,
         blocks.placement,
@@ -56,8 +57,8 @@ def _edits(bench: Workbench) -> Iterator[Edit]:
         expressions.slices,
         expressions.indices_of_tensors,
         expressions.extra_steps,
-        expressions.missing_steps,
         expressions.off_by_one,
+        expressions.missing_steps,
         blocks.extra_statements,
         expressions.missing_terms,
     ]

@@ -110,22 +110,6 @@ def sibling_functions(bench: Workbench) -> Edits:
                 cause = f"`{name}` stands where `{other}` is needed. {difference}".strip()
                 edit = bench.replace(call, changed(call, func=changed(call.func, **{field: other})), cause)
                 yield replace(edit, signature=cause)  # Whatever each call's arguments are.
-        match call:
-            case ast.Call(func=ast.Name(id="len"), args=[tensor]) if isinstance(bench.value(tensor), Tensor):
-                for axis in (-1, 1, 2):
-                    cause = "`len` of a tensor is the size of its first axis, and another axis is needed."
-                    yield bench.rewrite(call, f"A.shape[{axis}]", cause, A=tensor)
-            case ast.Call(func=ast.Attribute(value=ast.Name(id="math"), attr=function), args=[tensor]):
-                cause = "`math` works on one number, and a tensor needs torch's function."
-                yield bench.rewrite(call, f"torch.{function}(A)", cause, A=tensor)
-            case ast.Call(func=ast.Attribute(value=items, attr="pop"), args=arguments):
-                yield bench.rewrite(
-                    call, "A.pop()" if arguments else "A.pop(0)", "an item is taken from the wrong end.", A=items
-                )
-            case ast.Call(func=ast.Attribute(value=items, attr="append"), args=[item]):
-                yield bench.rewrite(call, "A.insert(0, B)", "an item is put at the wrong end.", A=items, B=item)
-            case ast.Call(func=ast.Attribute(value=items, attr="insert"), args=[_, item]):
-                yield bench.rewrite(call, "A.append(B)", "an item is put at the wrong end.", A=items, B=item)
 
 
 def operators(bench: Workbench) -> Edits:
@@ -133,11 +117,6 @@ def operators(bench: Workbench) -> Edits:
     for operation in operations:
         for other, cause in slips.OPERATORS.get(type(operation.op), []):
             yield bench.replace(operation, changed(operation, op=other()), cause)
-    for test in bench.each(ast.BoolOp):
-        cause = "`and` and `or` don't work on a tensor value by value, and `&` and `|` do."
-        template = "A & B" if isinstance(test.op, ast.And) else "A | B"
-        if len(test.values) == 2 and isinstance(bench.value(test.values[0]), Tensor):
-            yield bench.rewrite(test, template, cause, A=test.values[0], B=test.values[1])
     grouping = "the operators bind in another order than you mean, so brackets are needed or misplaced."
     for node in bench.each(ast.BinOp):
         if isinstance(node.op, ast.FloorDiv):
@@ -172,15 +151,12 @@ def numbers(bench: Workbench) -> Edits:
                 yield bench.rewrite(node, "float('-inf')", "only minus infinity rules a score out.")
 
 
-def other_literals(bench: Workbench) -> Edits:
-    for braces in bench.each(ast.Dict):
-        if not braces.keys:
-            yield bench.rewrite(braces, "set()", "`{}` is an empty dict, and not an empty set.")
+def strings(bench: Workbench) -> Edits:
     docstrings = {statement.value for statement in bench.each(ast.Expr)}
     texts = {node: node.value for node in bench.each(ast.Constant) if node not in docstrings}
-    strings = {node: text for node, text in texts.items() if isinstance(text, str)}
-    for node, text in strings.items():
-        for other in dict.fromkeys([*slips.misspellings(text), *strings.values()]):
+    written = {node: text for node, text in texts.items() if isinstance(text, str)}
+    for node, text in written.items():
+        for other in dict.fromkeys([*slips.misspellings(text), *written.values()]):
             if other != text:
                 yield bench.replace(node, ast.Constant(other), "a string is not quite the right one.")
 
@@ -332,7 +308,8 @@ def extra_steps(bench: Workbench) -> Edits:
 def missing_steps(bench: Workbench) -> Edits:
     for applies_to, template, cause in slips.STEPS:
         for node, value in bench.seen():
-            if applies_to(value) and not isinstance(node, ast.Constant):
+            is_counted = called_name(bench.source.parent(node)) == "len"  # Any step there could pass by luck.
+            if applies_to(value) and not isinstance(node, ast.Constant) and not is_counted:
                 yield bench.rewrite(node, template, cause.format(X=quote(node)))
 
 
@@ -346,10 +323,10 @@ def off_by_one(bench: Workbench) -> Edits:
 def missing_terms(bench: Workbench) -> Edits:
     """A factor, an offset or a limit that is left out of a whole expression."""
     for node, value in bench.seen():
-        is_outermost = isinstance(
-            bench.source.parent(node), ast.Assign | ast.AugAssign | ast.Return | ast.Call | ast.Slice | ast.Compare
-        )
-        if not is_outermost or _is_exponent(bench, node):
+        parent = bench.source.parent(node)
+        is_shift = isinstance(parent, ast.BinOp) and isinstance(parent.op, ast.RShift)
+        is_whole = isinstance(parent, ast.Assign | ast.AugAssign | ast.Return | ast.Call | ast.Slice | ast.Compare)
+        if not (is_whole or is_shift) or _is_exponent(bench, node):
             continue
         variables = {name: other for name, other in bench.variables(node).items() if name != code_text(node)}
         for name, other in variables.items():

@@ -94,7 +94,7 @@ TAKE_AN_AXIS = (
 OPTIONS = [
     (REDUCTIONS, "keepdim", ["True"], "`{name}` drops the axis that it works along, so its result lines up wrongly."),
     (
-        f"{REDUCTIONS} softmax cat stack chunk split repeat_interleave",
+        f"{REDUCTIONS} softmax cumsum cat stack chunk split repeat_interleave",
         "dim",
         ["-1", "1", "0", "2"],
         "`{name}` is not told which axis to work along.",
@@ -123,6 +123,7 @@ OPTIONS = [
     ("max min sorted sort", "key", ["len"], "`{name}` compares the lists item by item, and not by their lengths."),
     ("max min sorted sort", "key", ["lambda pair: pair[0]"], "on a tie, `{name}` goes on to compare the second items."),
     ("max min", "default", ["0"], "`{name}` has no result for an empty sequence."),
+    ("pad", "value", ["1"], "`pad` fills with 0 unless it is told otherwise."),
     ("enumerate", "start", ["1"], "`enumerate` counts from 0."),
 ]
 """The functions, a keyword that they take, the values to try, and what happens without it."""
@@ -191,12 +192,12 @@ STEPS: list[tuple[Callable[[Any], bool], str, str]] = [
     (_of(float), "int(X)", "{X} is a float where a whole number is needed."),
     (_of(float), "min(X, 1.0)", "{X} can go above 1."),
     (_of(int, float), "max(X, 0)", "{X} can go below 0."),
-    (_of(int), "X ** 0.5", "a square root is missing."),
     (_of(str), "X.strip()", "{X} keeps the spaces and newlines at its ends."),
     (_of(str), "re.escape(X)", "{X} is read as a pattern, in which a character such as `.` matches any other."),
     (_of(list), "list(map(re.escape, X))", "{X} is read as patterns, in which `.` matches any character."),
     (_of(list), "X[:-1]", "the last item of {X} should be left out."),
     (_of(list), "X[1:]", "the first item of {X} should be left out."),
+    (_of(list), "X[-1:]", "only the last item of {X} is needed."),
     (_of(list), "X[::-1]", "{X} is in reverse order."),
     (_of(list, set), "sorted(X)", "{X} is not in order."),
     (_of(list), "tuple(X)", "{X} is a list where a tuple is needed."),
@@ -215,7 +216,7 @@ def terms(value: Any, variable: Any) -> Iterator[str]:
     if (is_number(value) or _tensor(value)) and is_number(variable):
         yield from ("X * Y", "X + Y", "X - Y", "X // Y" if is_whole(value) else "X / Y")
     if type(value) is int and type(variable) is int:
-        yield from ("min(X, Y)", "X % Y")
+        yield "min(X, Y)"
     if type(value) is int and type(variable) is list:
         yield from ("X + len(Y)", "X - len(Y)", "min(X, len(Y))")
     if _tensor(value) and _tensor(variable):

@@ -258,6 +258,8 @@ GUARD_INPUTS = Exercise(
         _guarded([[3]], start=3),
         _guarded([[3, 7]], start=3),
         _guarded([[3]], start=-1),
+        _guarded([[3, 7]], start=-1),
+        _guarded([[3]], start=0),
     ],
     draw=_draw_guarded,
     draws=40,
@@ -389,5 +391,4 @@ FORWARD_FOR_GENERATE = Exercise(
     uses=["guard_inputs"],
 )
 
-# The last is not strict: a right answer may change the cache on a call in which the reference writes the same values.
-EXERCISES = [*strictly(RUN_STEP, DESCRIBE_INPUTS, MISMATCHES, GUARD_INPUTS, GENERATE_FROM), FORWARD_FOR_GENERATE]
+EXERCISES = strictly(RUN_STEP, DESCRIBE_INPUTS, MISMATCHES, GUARD_INPUTS, GENERATE_FROM, FORWARD_FOR_GENERATE)

@@ -99,6 +99,14 @@ def _tag_compared(manifest: Manifest, here: Manifest) -> set[str]:
     return right.mismatches(manifest, here) | ({"torch_version"} if differs else set())
 
 
+@for_mismatches("this machine's build tag kept")
+def _own_tag_kept(manifest: Manifest, here: Manifest) -> set[str]:
+    """You drop the build tag from the manifest's version, and not from this machine's. A machine with torch's CUDA
+    build would refuse every package, even its own. Drop what follows the `+` from both versions."""
+    has_tag = manifest["format_version"] == 1 and "+" in here["torch_version"]
+    return right.mismatches(manifest, here) | ({"torch_version"} if has_tag else set())
+
+
 for_guard_inputs = Mistakes()
 
 

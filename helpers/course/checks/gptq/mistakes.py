@@ -137,6 +137,13 @@ def _wrapped(q: Tensor, zeros: Tensor, scales: Tensor, g_idx: Tensor) -> Tensor:
     return (q - zeros[g_idx]) * scales.float()[g_idx]
 
 
+@for_dequantize("multiplied in fp16")
+def _half_product(q: Tensor, zeros: Tensor, scales: Tensor, g_idx: Tensor) -> Tensor:
+    """The product is rounded to fp16, which holds about three digits, before it becomes fp32. That adds an error of
+    your own to every weight. Convert `scales` to fp32 before you multiply."""
+    return right.dequantize(q, zeros, scales, g_idx).half().float()
+
+
 for_round_with_compensation = Mistakes()
 
 

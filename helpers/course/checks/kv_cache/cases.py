@@ -199,6 +199,8 @@ CACHE_BYTES = Exercise(
         (CONFIGS["Llama-2-7B"], 1000, 4, torch.float16),
         (CONFIGS["SmolLM2-135M"], 100, 2, torch.float32),
         (make_config(24, 2048, 32, multi_query=False), 10, 1, torch.int8),
+        (make_config(24, 2048, 32, multi_query=True, num_key_value_heads=32), 10, 1, torch.int8),
+        (make_config(24, 2048, 32, multi_query=False, num_key_value_heads=8), 10, 1, torch.int8),
     ],
     draw=_draw_config,
     mistakes=mistakes.for_cache_bytes,

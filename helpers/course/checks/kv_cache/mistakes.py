@@ -154,6 +154,16 @@ def _rotated_twice(queries: Tensor, keys: Tensor, values: Tensor, cache: LayerCa
     return cached_attention(queries, keys, values, cache, frequencies)
 
 
+@for_cached_attention("keys cached before they are rotated")
+def _stored_raw(queries: Tensor, keys: Tensor, values: Tensor, cache: LayerCache, frequencies: Tensor) -> Tensor:
+    """The result is right, but the cache holds the new keys as they came. At later steps those keys would act as if
+    they stood at position 0. Store the rotated keys."""
+    unrotated = torch.cat([cache.keys, keys], dim=2)
+    result = cached_attention(queries, keys, values, cache, frequencies)
+    cache.keys = unrotated
+    return result
+
+
 @for_cached_attention("queries not rotated")
 def _keys_only(queries: Tensor, keys: Tensor, values: Tensor, cache: LayerCache, frequencies: Tensor) -> Tensor:
     """The keys are rotated, and the queries are not. A score depends on the distance between two tokens only if both

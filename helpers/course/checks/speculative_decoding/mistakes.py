@@ -119,7 +119,9 @@ def _fed_again(model: CachedModel, tokens: list[int], draft: list[int]) -> list[
 def _newest_only(model: CachedModel, tokens: list[int], draft: list[int]) -> list[int]:
     """You take it that the cache lacks just one token. At the first pass it lacks them all, so the model would never
     read the prompt. Feed `tokens[len(model.ids) :]`."""
-    return speculate(model, model.ids + tokens[-1:], draft)
+    settled = verified(model, model.ids + tokens[-1:], draft)
+    model.crop(len(tokens) + len(settled) - 1)
+    return settled
 
 
 # generate_with_drafts

@@ -1,0 +1,62 @@
+"""Changes from one way of writing something to another that looks the same and is not."""
+
+import ast
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+from helpers.course.checking.repair.edit import Edit, Workbench, fill
+
+Rewrite = tuple[str, str, dict[str, ast.AST]]
+"""A template, the cause, and the nodes that the template's names stand for."""
+
+
+def other_idioms(bench: Workbench) -> Iterator[Edit]:
+    for node in bench.each(ast.expr):
+        for template, cause, parts in _rewrites(bench, node):
+            yield bench.replace(node, fill(template, X=node, **parts), cause)
+
+
+def _rewrites(bench: Workbench, node: ast.expr) -> Iterator[Rewrite]:
+    def holds(part: ast.AST, kind: type) -> bool:
+        return isinstance(bench.value(part), kind)
+
+    match node:
+        case ast.Call(func=ast.Name(id="len"), args=[tensor]) if holds(tensor, Tensor):
+            for axis in (-1, 1, 2):
+                cause = "`len` of a tensor is the size of its first axis, and another axis is needed."
+                yield f"A.shape[{axis}]", cause, {"A": tensor}
+        case ast.Call(func=ast.Attribute(value=ast.Name(id="math"), attr=name), args=[tensor]) if holds(tensor, Tensor):
+            yield f"torch.{name}(A)", "`math` works on one number, and a tensor needs torch's function.", {"A": tensor}
+        case ast.Call(func=ast.Attribute(value=items, attr="pop"), args=arguments):
+            yield "A.pop()" if arguments else "A.pop(0)", "an item is taken from the wrong end.", {"A": items}
+        case ast.Call(func=ast.Attribute(value=items, attr="append"), args=[item]):
+            yield "A.insert(0, B)", "an item is put at the wrong end.", {"A": items, "B": item}
+        case ast.Call(func=ast.Attribute(value=items, attr="insert"), args=[_, item]):
+            yield "A.append(B)", "an item is put at the wrong end.", {"A": items, "B": item}
+        case ast.Call(func=ast.Attribute(value=items, attr="sort"), args=[], keywords=[]) if holds(items, list):
+            yield "sorted(A)", "`sort` returns None, and `sorted` returns a list.", {"A": items}
+        case ast.Call(func=ast.Attribute(value=text, attr="startswith" | "endswith"), args=[piece]):
+            yield "B in A", "only one end of a text is tested, and a match can be anywhere.", {"A": text, "B": piece}
+        case ast.Compare(left=piece, ops=[ast.In()], comparators=[text]) if holds(text, str):
+            for method in ("startswith", "endswith"):
+                cause = "`in` finds a match anywhere in a text, and only a match at one end should count."
+                yield f"A.{method}(B)", cause, {"A": text, "B": piece}
+        case ast.Compare(left=first, ops=[ast.Eq()], comparators=[second]) if holds(first, nn.Parameter):
+            cause = "`==` compares two tensors value by value, and `is` asks whether they are one tensor."
+            yield "A is B", cause, {"A": first, "B": second}
+        case ast.BoolOp(op=operator, values=[first, second]) if holds(first, Tensor):
+            cause = "`and` and `or` don't work on a tensor value by value, and `&` and `|` do."
+            yield "A & B" if isinstance(operator, ast.And) else "A | B", cause, {"A": first, "B": second}
+        case ast.BinOp(left=ast.List(elts=[ast.List() as inner]), op=ast.Mult(), right=count):
+            cause = "`*` repeats one and the same inner list, so an item added to one is in them all."
+            yield "[A for _ in range(B)]", cause, {"A": inner, "B": count}
+        case ast.BinOp(left=dividend, op=ast.Div(), right=divisor) if holds(divisor, int):
+            yield "A / B ** 0.5", "a square root is missing.", {"A": dividend, "B": divisor}
+        case ast.Dict(keys=[]):
+            yield "set()", "`{}` is an empty dict, and not an empty set.", {}
+    match bench.source.parent(node):
+        case ast.For(target=ast.Tuple(), iter=items) | ast.comprehension(target=ast.Tuple(), iter=items) if (
+            items is node
+        ):
+            yield "enumerate(X)", "the loop takes an index and an item, and only `enumerate` gives both.", {}
