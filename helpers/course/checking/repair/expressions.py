@@ -326,7 +326,7 @@ def missing_terms(bench: Workbench) -> Edits:
         parent = bench.source.parent(node)
         is_shift = isinstance(parent, ast.BinOp) and isinstance(parent.op, ast.RShift)
         is_whole = isinstance(parent, ast.Assign | ast.AugAssign | ast.Return | ast.Call | ast.Slice | ast.Compare)
-        if not (is_whole or is_shift) or _is_exponent(bench, node):
+        if not (is_whole or is_shift) or _is_literal(node) or _is_exponent(bench, node):
             continue
         variables = {name: other for name, other in bench.variables(node).items() if name != code_text(node)}
         for name, other in variables.items():

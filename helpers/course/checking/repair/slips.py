@@ -211,8 +211,6 @@ def terms(value: Any, variable: Any) -> Iterator[str]:
     is_number = _of(int, float)
     if type(value) is list and type(variable) is list:
         yield from ("Y + X", "X + Y")
-    if type(value) is list and type(variable) is int:
-        yield "X[:Y]"
     if (is_number(value) or _tensor(value)) and is_number(variable):
         yield from ("X * Y", "X + Y", "X - Y", "X // Y" if is_whole(value) else "X / Y")
     if type(value) is int and type(variable) is int:
