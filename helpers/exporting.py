@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from helpers.backends.compiling import compile_step, trace_step
+from helpers.backends.compiling import compile_step, inductor_compiler, trace_step
 from helpers.backends.fast import FastBackend
-from helpers.backends.fast.build import find_compiler
 from helpers.backends.fast.convert import convert, require_supported
 from helpers.backends.fast.decoder import Decoder
 from helpers.backends.fast.native import NativeOps, pick_ops
@@ -75,7 +74,7 @@ def _pick_export_device(device: str | torch.device | None) -> torch.device:
 
 
 def _require_tools(device: torch.device) -> None:
-    find_compiler()
+    inductor_compiler()
     if device.type == "cuda":
         from torch.utils.cpp_extension import CUDA_HOME
 
