@@ -77,7 +77,7 @@ def control_flow(bench: Workbench) -> Edits:
         function = bench.source.function(stop)
         if function and isinstance(function.body[-1], ast.Return):
             yield bench.replace(
-                stop, changed(function.body[-1]), "`break` leaves only the inner loop, and the outer one goes on."
+                stop, changed(function.body[-1]), "the code after the loop still runs after `break`, where the function should return."
             )
     for loop in bench.each(ast.For):
         if isinstance(bench.value(loop.iter), list | dict | set):
