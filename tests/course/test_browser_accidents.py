@@ -77,6 +77,22 @@ def test_after_a_restart_a_cell_says_what_to_run_first_and_a_typo_is_a_typo(page
     expect(run(page, "helpers.LanguageModel")).to_contain_text("model, tokenizer = demo.load_model()")
 
 
+def test_an_interrupted_loop_is_named_and_the_next_demo_uses_the_reference(page, visit, lab):
+    lesson, started = "02_batching", lab.folder / "started"
+    visit(lesson)
+    run(page, "check = checker")
+    loop = f"while True: open({str(started)!r}, 'w').close(); time.sleep(0.1)"
+    run(page, "def bucket_by_length", f"import time\ndef bucket_by_length(lengths, batch_size):\n    {loop}")
+    message = run(page, "check(bucket_by_length)")
+    while not started.exists():
+        assert not message.inner_text().strip()
+        page.wait_for_timeout(200)
+    choose(page, "Kernel", "Interrupt Kernel")
+    expect(message).to_contain_text("Your code was still running at line 3")
+    expect(message).not_to_contain_text("Traceback")
+    expect(run(page, 'check.best("bucket_by_length")')).to_contain_text("Running the reference for bucket_by_length")
+
+
 def test_run_all_without_the_model_reaches_the_last_check(page, visit):
     visit(SOLVED)
     choose(page, "Run", "Run All Cells")
