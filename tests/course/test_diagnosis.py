@@ -131,13 +131,29 @@ def test_no_changed_copy_is_run_of_code_that_could_touch_files(tmp_path):
     assert not unlisted(code).passed and os.path.exists(kept)
 
 
-def test_a_search_leaves_the_learners_functions_as_they_were():
-    namespace = {"check": checker("02_batching")}
-    run_cell("def count(mask): return mask.cumsum(-1)\ndef position_ids(mask): return count(mask) * 2", namespace)
+def test_a_changed_copy_that_doubles_a_list_in_a_loop_is_given_up():
+    sizes = [0]
+
+    def note(rows):
+        sizes.append(len(rows))
+        assert len(rows) < 2**24
+
+    namespace = {"note": note}
+    body = "while len(rows) > 2:\n        note(rows)\n        rows = rows[1:]\n    return rows"
+    run_cell(f"def shard(rows, rank, world_size):\n    {body}", namespace)
+    lesson = exercises_of("11_many_processes")
+    assert not judge(lesson["shard"], namespace["shard"], lesson, namespace).passed
+    assert 2**16 < max(sizes) < 2**21
+
+
+def test_a_search_leaves_the_learners_functions_and_tables_as_they_were():
+    namespace = {"check": checker("02_batching"), "TABLE": [2]}
+    helper = "def count(mask):\n    TABLE[0] = TABLE[0] + 0\n    return mask.cumsum(-1)"
+    run_cell(f"{helper}\ndef position_ids(mask): return count(mask) * 0", namespace)
     before = dict(namespace)
     with pytest.raises(CheckFailed):
         exec("check(position_ids)", namespace)
-    assert namespace == before and sys.gettrace() is None
+    assert namespace == before and namespace["TABLE"] == [2] and sys.gettrace() is None
 
 
 LOOP = "def position_ids(mask):\n    count = 0\n    while count < 3:\n        {}\n    return mask"

@@ -33,9 +33,9 @@ def remembered(monkeypatch):
             drawn[exercise.name, seed] = cases(exercise, seed)
         return drawn[exercise.name, seed]
 
-    def attempt_once(exercise, function, case, *limit):
+    def attempt_once(exercise, function, case, *namespace, **options):
         if function is not exercise.reference and all(function is not known.function for known in exercise.mistakes):
-            return attempt(exercise, function, case, *limit)
+            return attempt(exercise, function, case, *namespace, **options)
         if (function, id(case)) not in outcomes:
             outcomes[function, id(case)] = attempt(exercise, function, case)
         return outcomes[function, id(case)]

@@ -13,7 +13,7 @@ import torch
 
 from helpers.course.checking.compare import same
 from helpers.course.checking.contract import Call, copied, recording_calls
-from helpers.course.checking.endless import MOST_LINES, Endless, line_limit
+from helpers.course.checking.endless import Endless, line_limit
 from helpers.course.checking.exercise import Case, Exercise, Unmet
 from helpers.course.checking.settings import standard_settings
 
@@ -46,15 +46,15 @@ def attempt(
     function: Callable[..., Any],
     case: Case,
     namespace: dict[str, Any] | None = None,
-    most_lines: int = MOST_LINES,
+    is_experiment: bool = False,
 ) -> Outcome:
-    """The code of `namespace`, which is the learner's, is stopped after `most_lines`."""
+    """The code of `namespace`, which is the learner's, is stopped if it doesn't end."""
     arguments, calls = copied(case), list[Call]()
     if not inspect.isclass(function):
         function = recording_calls(function, calls)
     with _isolated() as printed:
         try:
-            with line_limit(namespace, most_lines):
+            with line_limit(namespace, is_experiment):
                 outcome = Outcome(exercise.run(function, *arguments) if exercise.run else function(*arguments))
         except (Exception, SystemExit, Endless) as error:
             outcome = Outcome(error=error)

@@ -7,7 +7,7 @@ from helpers.course.checking.crashes import cause_of
 from helpers.course.checking.crashes.scene import Scene
 from helpers.course.checking.drawing import clues
 from helpers.course.checking.endless import Endless
-from helpers.course.checking.evidence import EXPERIMENT_LINES, Evidence
+from helpers.course.checking.evidence import Evidence
 from helpers.course.checking.exercise import Mistake
 from helpers.course.checking.probes import probe
 from helpers.course.checking.repair import find_repair
@@ -94,7 +94,7 @@ def _scene(evidence: Evidence, index: int) -> Scene | None:
     error, source = evidence.actual[index].error, evidence.source
     if error is None or source is None:
         return None
-    again = replay(evidence.exercise, source, evidence.cases[index], EXPERIMENT_LINES)
+    again = replay(evidence.exercise, source, evidence.cases[index])
     if again.stopped_at is None or again.error is None or type(again.error) is not type(error):
         return None
     node = again.stopped_at

@@ -16,7 +16,6 @@ from helpers.course.checking.source import Source
 T = TypeVar("T")
 
 PATIENCE = 2.0  # Seconds of processor time that a search for the cause may take. No verdict depends on it.
-EXPERIMENT_LINES = 20_000  # An experiment that runs more of the learner's lines on one input is given up.
 
 
 @dataclass
@@ -54,7 +53,7 @@ class Evidence:
         """More cases make it less likely that an experiment agrees by chance."""
         for case in cases:
             if not self.is_endless:
-                self.actual.append(attempt(self.exercise, self.answer, case, self.namespace, EXPERIMENT_LINES))
+                self.actual.append(attempt(self.exercise, self.answer, case, self.namespace, is_experiment=True))
             self.cases.append(case)
             self.expected.append(_right(self.exercise, case))
         if not self.breach:
@@ -82,7 +81,7 @@ class Evidence:
         return {index for index, (this, that) in pairs if not this.matches(that, self.exercise.tolerance)}
 
     def run(self, function: Callable[..., Any], index: int) -> Outcome:
-        return attempt(self.exercise, function, self.cases[index], self.namespace, EXPERIMENT_LINES)
+        return attempt(self.exercise, function, self.cases[index], self.namespace, is_experiment=True)
 
     def is_right(self, function: Callable[..., Any]) -> bool:
         return all(

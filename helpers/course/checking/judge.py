@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from helpers.course.checking.attempt import attempt, without_logging
 from helpers.course.checking.diagnosis import diagnose, recognise
-from helpers.course.checking.endless import MOST_LINES, Endless
+from helpers.course.checking.endless import Endless
 from helpers.course.checking.evidence import Evidence
 from helpers.course.checking.exercise import PUBLIC_SEED, Exercise
 from helpers.course.checking.settings import standard_settings
@@ -55,7 +55,7 @@ def judge(
     actual = []
     with rebound(namespace or {}, earlier), watch.running():
         for case in cases:
-            actual.append(attempt(exercise, watched, case, namespace, MOST_LINES))
+            actual.append(attempt(exercise, watched, case, namespace))
             if isinstance(actual[-1].error, Endless):
                 break
 

@@ -27,7 +27,7 @@ class Replay:
     """Their local variables at that point."""
 
 
-def replay(exercise: Exercise, source: Source, case: Case, most_lines: int) -> Replay:
+def replay(exercise: Exercise, source: Source, case: Case) -> Replay:
     result = Replay()
 
     def note(index: int, value: Any) -> Any:
@@ -40,7 +40,8 @@ def replay(exercise: Exercise, source: Source, case: Case, most_lines: int) -> R
         return value
 
     source.namespace[NOTE] = note
-    result.error = attempt(exercise, source.build(_noting_copies(source)), case, source.namespace, most_lines).error
+    noting = source.build(_noting_copies(source))
+    result.error = attempt(exercise, noting, case, source.namespace, is_experiment=True).error
     for frame, line in traceback.walk_tb(result.error.__traceback__ if result.error else None):
         if frame.f_code.co_filename == FILENAME:
             result.stopped_at = source.nodes[line - 1]

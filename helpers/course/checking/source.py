@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
+from helpers.course.checking.contract import copied
 from helpers.course.checking.origin import code_of
 
 Definition = ast.FunctionDef | ast.ClassDef
@@ -25,6 +26,8 @@ class Source:
         self.namespace = dict(namespace)  # Copies of the answer run here, so that they rebind none of their names.
         self.nodes = [node for definition in self.definitions for node in _in_order(definition)]
         self._parents = {child: node for node in self.nodes for child in ast.iter_child_nodes(node)}
+        names = {node.id for node in self.nodes if isinstance(node, ast.Name)}
+        self._globals = {name: namespace[name] for name in names & namespace.keys()}
 
     @classmethod
     def of(cls, answer: Any, namespace: dict[str, Any]) -> Self | None:
@@ -46,6 +49,7 @@ class Source:
         """Define the answer again, from the trees as they now stand or from other `definitions`."""
         answer, *helpers = definitions or self.definitions
         module = ast.Module([*reversed(helpers), answer], [])
+        self.namespace.update(copied(self._globals))  # A changed copy might write to a table of the learner's.
         with warnings.catch_warnings(action="ignore"):
             exec(compile(module, FILENAME, "exec", flags=__future__.annotations.compiler_flag), self.namespace)
         return self.namespace[answer.name]

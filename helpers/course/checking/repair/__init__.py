@@ -7,7 +7,7 @@ is called likely, and not certain.
 from collections.abc import Iterator
 from contextlib import suppress
 
-from helpers.course.checking.evidence import EXPERIMENT_LINES, Evidence, patiently
+from helpers.course.checking.evidence import Evidence, patiently
 from helpers.course.checking.repair import blocks, expressions, idioms
 from helpers.course.checking.repair.edit import Edit, Workbench
 from helpers.course.checking.replay import replay
@@ -24,7 +24,7 @@ def find_repair(evidence: Evidence) -> str:
         return ""
     bench = Workbench(source)
     for index in {*evidence.failing[:2], len(evidence.cases) - 1}:  # Several inputs, so that more branches run.
-        bench.learn(replay(evidence.exercise, source, evidence.cases[index], EXPERIMENT_LINES))
+        bench.learn(replay(evidence.exercise, source, evidence.cases[index]))
     for edit in patiently(_edits(bench)):
         with edit.applied(), suppress(SyntaxError):  # Such as a `break` that has been moved out of its loop.
             if evidence.is_right(source.build()):

@@ -76,9 +76,8 @@ def control_flow(bench: Workbench) -> Edits:
     for stop in bench.each(ast.Break):
         function = bench.source.function(stop)
         if function and isinstance(function.body[-1], ast.Return):
-            yield bench.replace(
-                stop, changed(function.body[-1]), "the code after the loop still runs after `break`, where the function should return."
-            )
+            cause = "the code after the loop still runs after `break`, where the function should return."
+            yield bench.replace(stop, changed(function.body[-1]), cause)
     for loop in bench.each(ast.For):
         if isinstance(bench.value(loop.iter), list | dict | set):
             cause = f"the loop changes {quote(loop.iter)} while it runs over it, and so skips items."
