@@ -1,5 +1,6 @@
 """A crash is explained from its frame: the learner's line, the values on it, and the cause in plain words."""
 
+import sys
 import textwrap
 
 import pytest
@@ -185,6 +186,15 @@ CAUSES = {
 @pytest.mark.parametrize(("body", "cause"), CAUSES.items(), ids=[body.replace("\n", "; ") for body in CAUSES])
 def test_a_crash_gets_its_cause(body, cause):
     assert cause in message(body).partition("\nMistake: ")[2]
+
+
+def test_endless_recursion_is_named_under_the_higher_limit_that_ipython_has():
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(3000)
+    try:
+        assert "keeps calling itself" in message("return answer(x, ids, items, config, model)")
+    finally:
+        sys.setrecursionlimit(limit)
 
 
 def test_a_crash_shows_the_line_and_the_values_on_it():

@@ -1,7 +1,9 @@
 """The lessons are ordinary nbgrader assignments: the real commands make the same notebooks and the same marks."""
 
+import nbformat
 import pytest
 
+from helpers.course import install_cell
 from helpers.course.grading.lesson import Lesson
 from helpers.course.lessons import CHECKOUT, lesson_names, notebook_path
 from tests.grading import cohort
@@ -19,9 +21,10 @@ def course(tmp_path_factory):
 
 
 @pytest.mark.parametrize("lesson", LESSONS)
-def test_generate_assignment_makes_the_committed_notebook(lesson, course):
-    made = notebook_path(lesson, course / "release").read_text(encoding="utf-8")
-    assert made.strip() == notebook_path(lesson).read_text(encoding="utf-8").strip()
+def test_generate_assignment_makes_the_committed_notebook_but_for_colabs_cell(lesson, course):
+    made = nbformat.read(notebook_path(lesson, course / "release"), as_version=4)
+    install_cell.add_to(made, lesson, address=None)
+    assert nbformat.writes(made) == notebook_path(lesson).read_text(encoding="utf-8").strip()
 
 
 def test_autograde_gives_each_exercise_the_points_that_it_earns(course):

@@ -95,13 +95,14 @@ def _scene(evidence: Evidence, index: int) -> Scene | None:
     if error is None or source is None:
         return None
     again = replay(evidence.exercise, source, evidence.cases[index])
-    if again.stopped_at is None or again.error is None or type(again.error) is not type(error):
+    ran_out_first = isinstance(error, RecursionError) and isinstance(again.error, Endless)  # Of lines, and not depth.
+    if again.stopped_at is None or not (type(again.error) is type(error) or ran_out_first):
         return None
     node = again.stopped_at
     if isinstance(error, Endless):
         loops = [outer for outer in source.ancestors(node) if isinstance(outer, ast.While | ast.For)]
         node = next((loop for loop in reversed(loops) if isinstance(loop, ast.While)), loops[-1] if loops else node)
-    return Scene(source, again, node, again.error)
+    return Scene(source, again, node, error)
 
 
 def _clues(evidence: Evidence) -> list[str]:

@@ -71,7 +71,7 @@ def zero_points_with_a_carry(qzeros, bits, less_one=True):
 
 
 def dequantize_by_rows(q, zeros, scales, g_idx):
-    return torch.stack([scales[g] * (row.int() - zeros[g].int()) for row, g in zip(q, g_idx, strict=True)]).float()
+    return torch.stack([scales[g] * (row.float() - zeros[g]) for row, g in zip(q, g_idx, strict=True)])
 
 
 def dequantize_by_groups(q, zeros, scales, g_idx):

@@ -75,7 +75,7 @@ def generate_on_tensors(decoder, prompt, max_new_tokens):
 
 def bytes_by_share(config, tokens, batch, dtype):
     heads = config["num_attention_heads"]
-    kv_heads = config.get("num_key_value_heads") or (1 if config.get("multi_query", False) else heads)
+    kv_heads = int(config.get("multi_query", False)) or config.get("num_key_value_heads") or heads
     width = config["hidden_size"] / heads * kv_heads
     return int(width * 2 * config["num_hidden_layers"] * tokens * batch * torch.empty(0, dtype=dtype).element_size())
 
@@ -84,7 +84,7 @@ def bytes_of_a_meta_tensor(config, tokens, batch, dtype):
     kv_heads = heads = config["num_attention_heads"]
     if "num_key_value_heads" in config:
         kv_heads = config["num_key_value_heads"]
-    elif config.get("multi_query"):
+    if config.get("multi_query"):
         kv_heads = 1
     shape = (config["num_hidden_layers"], 2, batch, kv_heads, tokens, config["hidden_size"] // heads)
     return torch.empty(shape, dtype=dtype, device="meta").nbytes
