@@ -164,7 +164,7 @@ def test_an_endless_loop_is_stopped_at_its_line(monkeypatch):
     body = "try: count + 1\n        except Exception: pass"
     verdict = verdict_on("02_batching", "position_ids", LOOP.format(body))
     assert verdict.status == "stopped"
-    assert "still running, long after it should have ended, at line 3:\n  while count < 3:" in verdict.detail
+    assert "still running at line 3:\n  while count < 3:\n\n  count   the int 0" in verdict.detail
 
 
 def test_a_slow_right_answer_is_not_stopped():

@@ -20,7 +20,7 @@ RULES: list[tuple[type | tuple[type, ...], Callable[..., str | None]]] = [
     (ast.Call, calls.arguments_do_not_bind),
     (ast.AST, kinds.stands_for_something_else),
     ((ast.Tuple, ast.List), statements.unpacking),
-    ((ast.For, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp), statements.not_iterable),
+    (ast.AST, statements.not_iterable),
     ((ast.Raise, ast.Assert), statements.own_refusal),
     (ast.Attribute, attributes.missing_attribute),
     (ast.Subscript, indexing.bad_subscript),

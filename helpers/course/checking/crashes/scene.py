@@ -115,6 +115,8 @@ def _parts(node: ast.AST) -> Iterator[ast.AST]:
             ast.If(test=part) | ast.While(test=part) | ast.IfExp(test=part) | ast.Assert(test=part) | ast.For(iter=part)
         ):
             yield part
+        case ast.comprehension(iter=part):  # From Python 3.12 on. Earlier ones point at the whole expression.
+            yield part
         case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
             yield from (loop.iter for loop in node.generators)
         case ast.expr() | ast.AugAssign():

@@ -139,7 +139,8 @@ def _item_of(scene: Scene, items: Operand) -> str:
 
 
 def not_iterable(scene: Scene, node: ast.AST) -> str | None:
-    if not scene.says("not iterable", "iteration over a 0-d"):
+    loops = ast.For | ast.comprehension | ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+    if not isinstance(node, loops) or not scene.says("not iterable", "iteration over a 0-d"):
         return None
     single = next(
         op for op in scene.operands() if not hasattr(op.value, "__iter__") or getattr(op.value, "ndim", 1) == 0
