@@ -99,8 +99,10 @@ class Canvas:
         """Write `words` with their middle at the height `y`. `code` chooses a font of fixed width."""
         font = {"size": size, "weight": "bold" if bold else "normal"}
         font["family"] = "DejaVu Sans Mono" if code else "DejaVu Sans"
-        middle = "center" if "\n" in words else "center_baseline"  # The second keeps neighbours on one baseline.
-        self._card.text(x, y, words, color=STYLES[style].ink, ha=align, va=middle, linespacing=1.35, **font)
+        vertical = "center"
+        if "\n" not in words:  # Neighbours then share a baseline, whatever their letters.
+            vertical, y = "baseline", y + 0.35 * size
+        self._card.text(x, y, words, color=STYLES[style].ink, ha=align, va=vertical, linespacing=1.35, **font)
 
     def box(
         self,
