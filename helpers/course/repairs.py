@@ -9,6 +9,8 @@ In `solutions/`, the broken code stands as comments at the end of the solution:
     ### END SOLUTION
 """
 
+import ast
+import copy
 import re
 
 BROKEN = re.compile(r"^ *### BROKEN\n(?P<comments>(?: *#.*\n)+?)(?= *### END SOLUTION)", re.MULTILINE)
@@ -36,3 +38,19 @@ def with_broken_code(blank: str, solution: str) -> str:
 def is_repair(blank: str) -> bool:
     """Whether an answer cell, as the learner gets it, holds broken code."""
     return NOTE in blank
+
+
+def is_unmended(answer: ast.FunctionDef | ast.ClassDef, blank: str) -> bool:
+    """Whether an answer is still the code in `blank`. Comments and calls to `print` only investigate the fault."""
+    given = [node for node in ast.parse(blank).body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    return _without_prints(answer) in map(_without_prints, given)
+
+
+def _without_prints(definition: ast.AST) -> str:
+    return ast.dump(_DropPrints().visit(copy.deepcopy(definition)))
+
+
+class _DropPrints(ast.NodeTransformer):
+    def visit_Expr(self, statement: ast.Expr) -> ast.Expr | None:
+        is_print = isinstance(statement.value, ast.Call) and ast.unparse(statement.value.func) == "print"
+        return None if is_print else statement

@@ -10,6 +10,7 @@ from helpers.course.checking.checker import exercises_of
 from helpers.course.lessons import CHECKOUT, RELEASED, START_PAGE, lesson_names, notebook_path, solutions_folder
 from helpers.course.notebook.names import Names
 from helpers.course.publishing import learner_version
+from helpers.course.repairs import is_repair
 
 SOLUTIONS = solutions_folder()
 every_lesson = pytest.mark.parametrize("lesson", lesson_names(SOLUTIONS))
@@ -33,9 +34,9 @@ def test_the_learners_version_is_not_stale(lesson):
 @every_lesson
 def test_the_learners_version_holds_no_solution_or_hidden_test(lesson):
     code = "\n".join(cell.source for cell in cells(lesson, RELEASED) if cell.cell_type == "code")
-    assert not re.search(r"BEGIN SOLUTION|BEGIN HIDDEN|hidden=True", code)
+    assert not re.search(r"BEGIN SOLUTION|BEGIN HIDDEN|### BROKEN|hidden=True", code)
     for cell in cells(lesson, RELEASED, "solution"):
-        assert "raise NotImplementedError()" in cell.source
+        assert "raise NotImplementedError()" in cell.source or is_repair(cell.source)
 
 
 @every_lesson
@@ -63,7 +64,7 @@ def test_the_opening_states_what_every_check_requires(lesson):
 def test_notebooks_hold_no_outputs_and_have_chosen_ids(lesson):
     for cell in cells(lesson):
         assert not cell.get("outputs") and cell.get("execution_count") is None
-        assert cell.id.startswith(f"{lesson[:2]}-")
+        assert cell.id.startswith(lesson.partition("_")[0] + "-")
 
 
 @every_lesson

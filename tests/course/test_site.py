@@ -14,7 +14,7 @@ from helpers.course import repository, site
 from helpers.course.lessons import CHECKOUT, lesson_names, notebook_path, solutions_folder
 from helpers.course.site import export, pages
 from helpers.course.site.freezing import STATE, VIEW
-from helpers.course.site.instructions import DROPPED_PARAGRAPHS, REWRITES
+from helpers.course.site.instructions import DROPPED_PARAGRAPHS
 from tests.course.browser import NEEDS_BROWSER, browser_page
 from tests.course.gallery import SCENES
 from tests.course.layout import faults
@@ -73,7 +73,7 @@ def read(out, name):
 
 
 def links(out, name):
-    return {link["href"] for link in read(out, name).select("a[href]")}
+    return {link["href"].partition("#")[0] for link in read(out, name).select("a[href]")}
 
 
 @pytest.mark.slow
@@ -91,7 +91,11 @@ def test_a_page_has_solutions_outputs_and_formulas_and_needs_nothing_else(tmp_pa
     assert "Set the cached tokens to 0" in lesson.select_one("details:has(ol)").text
     for page in (index, lesson):
         assert not page.select("script, link, [src^=http]")
-        assert page.select("a[href]") and all((tmp_path / a["href"]).is_file() for a in page.select("a[href]"))
+        assert page.select("a[href]") and all(
+            (tmp_path / a["href"].partition("#")[0]).is_file() for a in page.select("a[href]")
+        )
+    assert "which the learner is given" in code and lesson.select(".jp-RenderedMarkdown img[alt][src^=data]")
+    assert lesson.select("details.plumbing .jp-InputArea") and not lesson.select("details.plumbing .jp-OutputArea")
 
 
 def test_a_folder_of_other_files_is_not_written_over(tmp_path):
@@ -103,7 +107,8 @@ def test_a_folder_of_other_files_is_not_written_over(tmp_path):
 
 def test_a_later_run_brings_the_links_of_earlier_pages_up_to_date(build, tmp_path):
     assert build(tmp_path, "--lesson", "1", "--url", "none").exit_code == 0
-    assert links(tmp_path, FIRST) == {"index.html"} and links(tmp_path, "index") == {f"{FIRST}.html"}
+    assert links(tmp_path, FIRST) == {"index.html", "glossary.html"}
+    assert links(tmp_path, "index") == {f"{FIRST}.html", "glossary.html"}
     assert not re.search(r"git clone|git\+|URL", read(tmp_path, "index").main.text + read(tmp_path, FIRST).main.text)
 
     assert build(tmp_path, "--lesson", "2", "--url", ADDRESS).exit_code == 0
@@ -112,7 +117,7 @@ def test_a_later_run_brings_the_links_of_earlier_pages_up_to_date(build, tmp_pat
 
     (tmp_path / f"{SECOND}.html").unlink()
     assert build(tmp_path, "--lesson", "3", "--url", "none").exit_code == 0
-    assert links(tmp_path, FIRST) == {"index.html"}
+    assert links(tmp_path, FIRST) == {"index.html", "glossary.html"}
 
 
 def test_the_address_is_the_origin_by_default_and_a_bad_one_is_refused_first(build, tmp_path, monkeypatch):
@@ -146,6 +151,15 @@ def test_every_link_of_a_whole_site_leads_to_a_file(whole_site, lesson):
 
 
 @pytest.mark.slow
+def test_every_link_to_a_term_leads_to_its_entry_in_the_glossary(whole_site):
+    entries = {f"glossary.html#{heading['id']}" for heading in read(whole_site, "glossary").select("h3")}
+    found = {
+        a["href"] for lesson in lesson_names() for a in read(whole_site, lesson).select("[href^='glossary.html#']")
+    }
+    assert found and found <= entries
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("lesson", lesson_names())
 def test_no_page_tells_its_reader_to_do_what_needs_a_notebook(whole_site, lesson):
     page = read(whole_site, lesson)
@@ -163,7 +177,7 @@ def test_no_page_tells_its_reader_to_do_what_needs_a_notebook(whole_site, lesson
 def test_every_listed_instruction_is_still_in_a_lesson():
     notebooks = [nbformat.read(notebook_path(name, solutions_folder()), as_version=4) for name in lesson_names()]
     text = "\n".join(cell.source for notebook in notebooks for cell in notebook.cells)
-    assert [words for words in (*DROPPED_PARAGRAPHS, *REWRITES) if words not in text] == []
+    assert [words for words in DROPPED_PARAGRAPHS if words not in text] == []
 
 
 class TestOnAPhone:

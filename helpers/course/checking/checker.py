@@ -5,6 +5,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from functools import wraps
 from importlib import import_module
 from itertools import islice
@@ -15,7 +16,9 @@ from helpers.course.checking.exercise import PUBLIC_SEED, Exercise
 from helpers.course.checking.judge import Verdict, judge, rebound
 from helpers.course.checking.report import last_line
 from helpers.course.checking.settings import standard_settings
+from helpers.course.notebook.outline import Outline
 from helpers.course.notice import Notice
+from helpers.course.repairs import is_repair
 
 SEED_VARIABLE = "DECODELAB_SEED"
 
@@ -29,7 +32,11 @@ class CheckFailed(Notice, AssertionError):
 @standard_settings()  # A lesson's checks make tensors as they are imported.
 def exercises_of(lesson: str) -> dict[str, Exercise]:
     module = import_module(f"helpers.course.checks.{lesson.partition('_')[2]}")
-    return {exercise.name: exercise for exercise in module.EXERCISES}
+    exercises = {exercise.name: exercise for exercise in module.EXERCISES}
+    for cell in Outline.of(lesson).cells:
+        if cell.exercise in exercises and is_repair(cell.source):
+            exercises[cell.exercise] = replace(exercises[cell.exercise], broken=cell.source)
+    return exercises
 
 
 class Checker:

@@ -68,6 +68,8 @@ class Exercise:
     """Classes and functions of `helpers` that the answer may call, besides its arguments."""
     strict: bool = False
     """Whether the answer must also return the reference's types, and change no argument that the reference doesn't."""
+    broken: str = ""
+    """For a repair, the answer cell as the learner gets it. `exercises_of` reads it from the notebook."""
 
     @property
     def name(self) -> str:

@@ -10,10 +10,17 @@ from helpers.course.checking.diagnosis import diagnose, recognise
 from helpers.course.checking.endless import Endless
 from helpers.course.checking.evidence import Evidence
 from helpers.course.checking.exercise import PUBLIC_SEED, Exercise
+from helpers.course.checking.report import counterexample
 from helpers.course.checking.settings import standard_settings
 from helpers.course.checking.watch import Watch
+from helpers.course.repairs import is_unmended
 
 ONLY_IN_PRIVATE = "It is right on the public inputs, and wrong on others of the same kind."
+UNMENDED = "This is still the broken code that you were given."
+FIND_THE_CAUSE = (
+    "Follow the code by hand, or add calls to `print`, until you see why it goes wrong. Then mend it. "
+    "Once you have changed the code, the check will help you to look for the cause."
+)
 
 
 @dataclass(frozen=True)
@@ -76,7 +83,11 @@ def judge(
     status: Literal["stopped", "not yet"] = "stopped" if evidence.is_endless else "not yet"
     if not explain:
         return Verdict(exercise.name, status)
-    if hidden_seed not in (None, PUBLIC_SEED):  # An instructor's inputs are never shown.
+    is_private = hidden_seed not in (None, PUBLIC_SEED)  # An instructor's inputs are never shown.
+    if exercise.broken and evidence.source and is_unmended(evidence.source.definitions[0], exercise.broken):
+        symptom = [] if is_private else counterexample(evidence, evidence.failing[0], scene=None)
+        return Verdict(exercise.name, "not written yet", "\n\n".join([UNMENDED, *symptom, FIND_THE_CAUSE]))
+    if is_private:
         found = recognise(evidence)
         if found is None or not found.is_certain:
             return Verdict(exercise.name, status, ONLY_IN_PRIVATE)

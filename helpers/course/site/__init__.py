@@ -10,7 +10,7 @@ from rich.console import Console
 from helpers.course.contents import Entry
 from helpers.course.grading.lesson import Lesson
 from helpers.course.lessons import lesson_names, solutions_folder
-from helpers.course.site.index import index
+from helpers.course.site.index import glossary, index
 from helpers.course.site.links import linked
 from helpers.course.site.pages import page
 from helpers.course.site.running import run
@@ -42,10 +42,11 @@ def export(out: Path, names: Sequence[str], console: Console, address: str | Non
 
 
 def _connect(out: Path, solutions: Path, address: str | None) -> None:
-    """Write the index, and bring the links of every page up to date, whichever run wrote the page."""
+    """Write the index and the glossary, and bring the links of every page up to date, whichever run wrote the page."""
     lessons = [name for name in lesson_names(solutions) if (out / f"{name}.html").exists()]
     entries = [Entry.of(Lesson.read(name, solutions)) for name in lessons]
     (out / "index.html").write_text(page(index(entries, address), is_index=True), encoding="utf-8")
+    (out / "glossary.html").write_text(page(glossary()), encoding="utf-8")
     for name in ["index", *lessons]:
         path = out / f"{name}.html"
         path.write_text(linked(path.read_text(encoding="utf-8"), lessons, address), encoding="utf-8")

@@ -1,11 +1,11 @@
-"""The site's first page: what the course is, how to install it, and its lessons."""
+"""The site's pages that are no lesson: the first page and the glossary."""
 
 from collections.abc import Sequence
 
 from nbformat import NotebookNode
 from nbformat.v4 import new_markdown_cell, new_notebook
 
-from helpers.course.contents import Entry, problems
+from helpers.course.contents import GLOSSARY, Entry, problems
 
 INTRODUCTION = """\
 # decodelab
@@ -13,7 +13,8 @@ INTRODUCTION = """\
 A hands-on course on LLM inference: you write what is behind `model.generate()`, one small function at a time.
 
 These pages are the lessons **with their solutions**, as they ran on one machine. In JupyterLab the answers are \
-blank, a check names your mistakes, and the pictures have controls that move."""
+blank, a check names your mistakes, and the pictures have controls that move. The [glossary](glossary.md) defines \
+the lessons' terms."""
 
 INSTALLING = """\
 To take the course in JupyterLab, get [its source]({address}) and start it:
@@ -29,3 +30,7 @@ def index(entries: Sequence[Entry], address: str | None) -> NotebookNode:
     installing = INSTALLING.format(address=address) if address else ""
     lessons = "\n".join(["| Lesson | Time |", "|:--|--:|", *(entry.row for entry in entries)])
     return new_notebook(cells=[new_markdown_cell("\n\n".join([INTRODUCTION, installing, lessons, problems(entries)]))])
+
+
+def glossary() -> NotebookNode:
+    return new_notebook(cells=[new_markdown_cell(GLOSSARY.read_text(encoding="utf-8"))])

@@ -7,6 +7,7 @@ from urllib.parse import unquote, urlsplit
 from bs4 import BeautifulSoup
 
 from helpers.course import repository
+from helpers.course.contents import GLOSSARY
 
 TARGET = "data-target"
 CHECKOUT_FROM_LESSON = "../../"
@@ -31,7 +32,10 @@ def linked(html: str, lessons: Collection[str], address: str | None) -> str:
 
 
 def _destination(target: str, lessons: Collection[str], address: str | None) -> str | None:
-    path = PurePosixPath(target)
+    file, _, term = target.partition("#")
+    path = PurePosixPath(file)
+    if path.name == GLOSSARY.name:
+        return f"{GLOSSARY.stem}.html#{term}".removesuffix("#")
     if path.suffix == ".ipynb":
         return f"{path.stem}.html" if path.stem in lessons else None
     if address and target.startswith(CHECKOUT_FROM_LESSON):

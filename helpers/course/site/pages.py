@@ -40,4 +40,24 @@ def page(notebook: NotebookNode, is_index: bool = False) -> str:
     )
     soup = BeautifulSoup(exporter.from_notebook_node(notebook, {"is_index": is_index})[0], "html.parser")
     keep_targets(soup)
+    _add_anchors(soup)
+    _fold_plumbing(soup, notebook)
     return str(soup)
+
+
+def _add_anchors(page: BeautifulSoup) -> None:
+    """Give each heading the id that JupyterLab gives it, so that a link to a term of the glossary works in both."""
+    for heading in page.select("main h3"):
+        heading["id"] = heading.text.replace(" ", "-")
+
+
+def _fold_plumbing(page: BeautifulSoup, notebook: NotebookNode) -> None:
+    """Fold the code of each cell that the lesson collapses. Its output stays in view."""
+    for cell in notebook.cells:
+        if cell.metadata.get("jupyter", {}).get("source_hidden"):
+            (code,) = page.select(f'[id="cell-id={cell.id}"] > .jp-Cell-inputWrapper')
+            title = cell.source.partition("\n")[0].removeprefix("# @title ")
+            details = code.wrap(page.new_tag("details", attrs={"class": "plumbing"}))
+            summary = page.new_tag("summary")
+            summary.string = title
+            details.insert(0, summary)

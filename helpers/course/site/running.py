@@ -14,13 +14,14 @@ from helpers.errors import UsageError
 
 CELL_SECONDS = 1800
 SOLUTION_MARKS = re.compile(r"\n *### (BEGIN|END) SOLUTION")
+BROKEN_HEADING = "# The code above mends this broken code, which the learner is given:"
 
 
 def run(lesson: str, folder: Path) -> NotebookNode:
     path = notebook_path(lesson, folder)
     notebook, _ = ClearHiddenTests().preprocess(nbformat.read(path, as_version=4), {})
     for cell in notebook.cells:
-        cell.source = SOLUTION_MARKS.sub("", cell.source)
+        cell.source = SOLUTION_MARKS.sub("", cell.source.replace("### BROKEN", BROKEN_HEADING))
     client = NotebookClient(
         notebook,
         timeout=CELL_SECONDS,
