@@ -66,7 +66,7 @@ def breach(right: Call, own: Call, parameters: list[str], may_change: set[int]) 
         copy = f"`{name}.clone()`" if isinstance(own.arguments[position], Tensor) else "a copy"
         return (
             f"your function changes its argument `{name}`, which the caller goes on using. Work on {copy}. "
-            "A second name made with `=` is no copy, and `+=` or a write to `[...]` changes the original."
+            "Giving it a second name with `=` does not copy it, and `+=` or a write to `[...]` changes the original."
         )
     return _wrong_type(right.result, own.result, "your result")
 
@@ -74,7 +74,7 @@ def breach(right: Call, own: Call, parameters: list[str], may_change: set[int]) 
 def _wrong_type(right: Any, own: Any, what: str) -> str:
     if isinstance(right, Tensor) and isinstance(own, Tensor):
         if right.is_floating_point() and own.is_floating_point() and own.dtype != right.dtype:
-            return f"{what} is {dtype_name(own)}, and should stay {dtype_name(right)}. A matrix product can't mix them."
+            return f"{what} is {dtype_name(own)}, and should stay {dtype_name(right)}. A matrix product can't mix two dtypes."
     elif isinstance(right, Number) and isinstance(own, Tensor):
         return f"{what} is a tensor, and should be a plain {type(right).__name__}. Take its `.item()`."
     elif isinstance(right, int) and isinstance(own, Number) and not isinstance(own, Integral):

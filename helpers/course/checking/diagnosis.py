@@ -113,7 +113,7 @@ def _clues(evidence: Evidence) -> list[str]:
     if special := special_case(evidence):
         remarks.append(special)
     elif right := len(evidence.actual) - len(evidence.failing):
-        remarks.append(f"You are right on {right} of {len(evidence.actual)} inputs. What is special about this one?")
+        remarks.append(f"You are right on {right} of {len(evidence.actual)} inputs. What is special about this input?")
     return remarks
 
 

@@ -68,10 +68,12 @@ def judge(
 
     # torch raises NotImplementedError too, for a dtype that an operation lacks, but it gives a reason.
     if all(isinstance(outcome.error, NotImplementedError) and not outcome.error.args for outcome in actual):
-        cure = "Replace `raise NotImplementedError()` with your code, run that cell, and then this one."
+        cure = "Replace `raise NotImplementedError()` with your code, run that cell, and then run this check again."
         return Verdict(exercise.name, "not written yet", cure)
     if watch.culprit:
-        reason = f"Your answer calls {watch.culprit}, which does the work that this exercise is about. Write that part."
+        reason = (
+            f"Your answer calls {watch.culprit}, which does the work that this exercise is about. Write it yourself."
+        )
         return Verdict(exercise.name, "not allowed", reason)
 
     evidence = Evidence.of(exercise, answer, namespace, cases, actual)

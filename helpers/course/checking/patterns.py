@@ -15,7 +15,7 @@ def pattern(expected: Any, actual: Any, tolerance: float) -> str:
     if isinstance(expected, Tensor):
         return _of_numbers(expected.detach().double(), plain(actual).detach().double(), tolerance)
     if isinstance(expected, str) and expected.split() == actual.split():
-        return "They differ only in spaces or newlines."
+        return "The two texts differ only in spaces or newlines."
     if isinstance(expected, str | list | tuple) and len(expected) != len(actual):
         return _of_lengths(expected, actual, tolerance)
     if isinstance(expected, list | tuple) and all(map(_is_number, (*expected, *actual))):
@@ -34,19 +34,21 @@ def _of_lengths(expected: Any, actual: Any, tolerance: float) -> str:
     amount = f"{count} {unit}{'s' * (count > 1)}"
     for side, overlap in [("end", slice(len(shorter))), ("start", slice(count, None))] if shorter else []:
         if longer is actual and same(expected, actual[overlap], tolerance):
-            return f"Yours is right, but for {amount} too many at the {side}."
+            return f"Your result is right, except that it has {amount} too many at the {side}."
         if longer is expected and same(expected[overlap], actual, tolerance):
-            return f"Yours is right, but lacks {amount} at the {side}."
+            return f"Your result is right, except that it lacks {amount} at the {side}."
     return ""
 
 
 def _of_numbers(expected: Tensor, actual: Tensor, tolerance: float) -> str:
     if (actual.isnan() & ~expected.isnan()).any():
-        return "Yours holds NaN. Look for 0 / 0, the log of 0, an `exp` that overflows, or infinity less infinity."
+        return (
+            "Your result holds NaN. Look for 0 / 0, the log of 0, an `exp` that overflows, or infinity minus infinity."
+        )
     if len(expected.unique()) < 2 or not (expected.isfinite().all() and actual.isfinite().all()):
         return ""
     if same(expected.flatten().sort().values, actual.flatten().sort().values, tolerance):
-        return "Yours has the right values, in another order."
+        return "Your result has the right values, in another order."
     if len(expected.unique()) < 3:  # Too few for what follows to be more than chance.
         return ""
     shift, factor = (actual - expected).mean(), (actual * expected).sum() / expected.square().sum()

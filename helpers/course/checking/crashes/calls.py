@@ -136,7 +136,7 @@ def _passed(operand: Operand, parameter: str) -> str:
 def _cure(scene: Scene, need: Need, operand: Operand) -> str:
     axes = (need.axes or "").split()
     if axes[:1] in (["batch"], ["1"]) and getattr(operand.value, "ndim", None) == len(axes) - 1:
-        return " One axis is missing. A single row still needs its own axis, and so does a single token."
+        return " One axis is missing. A batch of one still needs its batch axis, and one token its token axis."
     return why_float(scene, operand) if isinstance(operand.value, float) else ""
 
 

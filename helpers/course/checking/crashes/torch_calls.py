@@ -139,7 +139,7 @@ def _no_such_axis(call: TorchCall) -> str | None:
 
 def _reshaping(call: TorchCall) -> str | None:
     if call.scene.says("view size is not compatible"):
-        return f"{call.first} has been transposed or sliced, so `view` can't lay it out anew. Use `reshape`."
+        return f"{call.first} has been transposed or sliced, so `view` can't give it a new shape. Use `reshape`."
     if asked := re.search(r"shape '(.*)' is invalid", str(call.scene.error)):
         shape = list(call.first.value.shape)
         return (

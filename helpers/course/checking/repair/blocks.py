@@ -54,7 +54,7 @@ def assignments(bench: Workbench) -> Edits:
     for update in bench.each(ast.AugAssign):
         name = code_text(update.target)
         total = ast.BinOp(changed(update.target, ctx=ast.Load()), update.op, update.value)
-        cause = f"this changes `{name}` in place, and so also whatever else shares it."
+        cause = f"this changes `{name}` in place, so every other name for that object changes too."
         yield bench.replace(update, ast.Assign([update.target], total), cause)
         cause = f"`{name}` builds on its earlier value, where it should be replaced."
         yield bench.replace(update, ast.Assign([update.target], update.value), cause)

@@ -24,7 +24,7 @@ def comparisons(bench: Workbench) -> Edits:
                     node, changed(node, ops=[*node.ops[:index], other(), *node.ops[index + 1 :]]), cause
                 )
         if isinstance(node.ops[0], ast.In | ast.NotIn) and isinstance(bench.value(node.left), Tensor):
-            cause = f"{quote(node.left)} is a tensor, and a set of numbers never finds a tensor among its members."
+            cause = f"{quote(node.left)} is a tensor, and `in` never finds a tensor in a set of plain numbers."
             yield bench.rewrite(node.left, "int(X)", cause)
 
 
@@ -35,7 +35,7 @@ def surplus_ones(bench: Workbench) -> Edits:
 
 
 def truth_tests(bench: Workbench) -> Edits:
-    falsy = "Python takes 0 and empty things for false too, and not only None."
+    falsy = "Python treats 0 and empty containers as false, just as it treats None."
     for node in bench.each(ast.BoolOp):
         other = ast.Or() if isinstance(node.op, ast.And) else ast.And()
         yield bench.replace(node, changed(node, op=other), "`and` and `or` are mixed up.")
@@ -52,7 +52,7 @@ def truth_tests(bench: Workbench) -> Edits:
                 yield bench.replace(test, operand, "a condition is the wrong way round.")
             case ast.Compare(left=key, ops=[ast.In()], comparators=[owner]) if isinstance(bench.value(owner), dict):
                 yield bench.rewrite(
-                    test, "A.get(B)", "a key can be present, and its value still false.", A=owner, B=key
+                    test, "A.get(B)", "a key can be present in a dict and still have a false value.", A=owner, B=key
                 )
             case ast.Compare() | ast.BoolOp():
                 pass
@@ -79,7 +79,7 @@ def options(bench: Workbench) -> Edits:
         if name in slips.REDUCTIONS.split() and not call.keywords:
             keywords = fill("f(dim=-1, keepdim=True)").keywords
             whole = changed(call, keywords=keywords)
-            cause = f"`{name}` runs over the whole tensor, where each row needs its own."
+            cause = f"`{name}` runs over the whole tensor, and each row needs its own result."
             yield bench.rewrite(call, "A.values" if name in ("max", "min") else "A", cause, A=whole)
         for index, argument in enumerate(call.args):
             before, after = call.args[:index], call.args[index + 1 :]
@@ -97,7 +97,7 @@ def options(bench: Workbench) -> Edits:
             if keyword.arg in ("min", "max"):
                 opposite = changed(keyword, arg="max" if keyword.arg == "min" else "min")
                 yield bench.replace(
-                    call, changed(call, keywords=[*rest, opposite]), "a bound is set on the wrong side."
+                    call, changed(call, keywords=[*rest, opposite]), "an upper limit and a lower limit are mixed up."
                 )
 
 
@@ -117,7 +117,7 @@ def operators(bench: Workbench) -> Edits:
     for operation in operations:
         for other, cause in slips.OPERATORS.get(type(operation.op), []):
             yield bench.replace(operation, changed(operation, op=other()), cause)
-    grouping = "the operators bind in another order than you mean, so brackets are needed or misplaced."
+    grouping = "Python applies the operators in another order than you mean, so brackets are needed or misplaced."
     for node in bench.each(ast.BinOp):
         if isinstance(node.op, ast.FloorDiv):
             yield bench.rewrite(
@@ -148,7 +148,7 @@ def numbers(bench: Workbench) -> Edits:
                 if other != value:
                     yield bench.rewrite(node, str(other), cause)
             if isinstance(parent, ast.Assign) or called_name(parent).startswith(("masked_fill", "where", "full")):
-                yield bench.rewrite(node, "float('-inf')", "only minus infinity rules a score out.")
+                yield bench.rewrite(node, "float('-inf')", "only a score of minus infinity gives a probability of 0.")
 
 
 def strings(bench: Workbench) -> Edits:
@@ -158,7 +158,7 @@ def strings(bench: Workbench) -> Edits:
     for node, text in written.items():
         for other in dict.fromkeys([*slips.misspellings(text), *written.values()]):
             if other != text:
-                yield bench.replace(node, ast.Constant(other), "a string is not quite the right one.")
+                yield bench.replace(node, ast.Constant(other), "a string differs from the one that is needed.")
 
 
 def _is_literal(node: ast.expr) -> bool:
@@ -249,9 +249,11 @@ def _alike(value: Any, other: Any) -> bool:
 def slices(bench: Workbench) -> Edits:
     for node in bench.each(ast.Slice):
         if isinstance(node.upper, ast.UnaryOp):
-            yield bench.rewrite(node.upper, "X or None", "minus 0 is 0, so a slice that should drop nothing is empty.")
+            yield bench.rewrite(
+                node.upper, "X or None", "`-0` equals `0`, so a slice that should drop nothing is empty."
+            )
         if isinstance(node.lower, ast.UnaryOp) and isinstance(items := bench.source.parent(node), ast.Subscript):
-            cause = "minus 0 is 0, so a slice that should keep nothing keeps everything."
+            cause = "`-0` equals `0`, so a slice that should keep nothing keeps everything."
             yield bench.rewrite(node.lower, "len(A) - B", cause, A=items.value, B=node.lower.operand)
         if node.lower or node.upper:
             yield bench.replace(
@@ -275,7 +277,7 @@ def indices_of_tensors(bench: Workbench) -> Edits:
                 [everything, everything, *indices],
                 [*indices, everything],
             ],
-            "one axis that should be indexed is not.": [[fill("0"), *indices], [fill("0"), *indices[1:]]],
+            "one more axis needs an index.": [[fill("0"), *indices], [fill("0"), *indices[1:]]],
             "the tensor has one axis fewer than your indices expect.": [indices[1:], indices[:-1]],
         }
         for cause, others in variants.items():
@@ -295,7 +297,7 @@ def extra_steps(bench: Workbench) -> Edits:
             case ast.Attribute(value=inner, attr="T" | "mT"):
                 yield bench.replace(node, inner, "a tensor is transposed that should not be.")
             case ast.Subscript(value=inner, ctx=ast.Load()):
-                yield bench.replace(node, inner, "only a part is taken, where the whole is needed.")
+                yield bench.replace(node, inner, "your code takes a part of a value, and the whole value is needed.")
             case ast.UnaryOp(operand=inner, op=ast.USub() | ast.Invert()):
                 yield bench.replace(node, inner, "a sign or a mask is reversed.")
             case ast.List(elts=[inner], ctx=ast.Load()):

@@ -49,7 +49,7 @@ def _rewrites(bench: Workbench, node: ast.expr) -> Iterator[Rewrite]:
             cause = "`and` and `or` don't work on a tensor value by value, and `&` and `|` do."
             yield "A & B" if isinstance(operator, ast.And) else "A | B", cause, {"A": first, "B": second}
         case ast.BinOp(left=ast.List(elts=[ast.List() as inner]), op=ast.Mult(), right=count):
-            cause = "`*` repeats one and the same inner list, so an item added to one is in them all."
+            cause = "`*` repeats one and the same inner list, so an item added to one row is in every row."
             yield "[A for _ in range(B)]", cause, {"A": inner, "B": count}
         case ast.BinOp(left=dividend, op=ast.Div(), right=divisor) if holds(divisor, int):
             yield "A / B ** 0.5", "a square root is missing.", {"A": dividend, "B": divisor}

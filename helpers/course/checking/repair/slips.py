@@ -28,7 +28,7 @@ COMPARISONS: dict[type, list[tuple[type, str]]] = {
 _SIGN = "a term has the wrong sign."
 _INVERSE = "multiplying and dividing are mixed up."
 _REMAINDER = "the quotient, `//`, and the remainder, `%`, are mixed up."
-_BITS = "`&` keeps what both sides have, and `|` what either has."
+_BITS = "`&` keeps what both sides have, and `|` keeps what either side has."
 _SHIFT = "bits are shifted the wrong way."
 OPERATORS: dict[type, list[tuple[type, str]]] = {
     ast.Add: [(ast.Sub, _SIGN)],
@@ -92,7 +92,12 @@ TAKE_AN_AXIS = (
     "scatter index_copy_ index_select"
 )
 OPTIONS = [
-    (REDUCTIONS, "keepdim", ["True"], "`{name}` drops the axis that it works along, so its result lines up wrongly."),
+    (
+        REDUCTIONS,
+        "keepdim",
+        ["True"],
+        "`{name}` drops the axis that it works along, so its result broadcasts along the wrong axis.",
+    ),
     (
         f"{REDUCTIONS} softmax cumsum cat stack chunk split repeat_interleave",
         "dim",
@@ -171,19 +176,19 @@ STEPS: list[tuple[Callable[[Any], bool], str, str]] = [
     (_tensor, "X.clone()", "{X} is shared and not copied, so a change to one tensor changes the other."),
     (_booleans, "~X", "a mask is the wrong way round."),
     (_matrix, "X.mT", "{X} has its last two axes the wrong way round."),
-    (_tensor, "X[..., None]", "{X} lacks an axis at its end, so it lines up wrongly."),
+    (_tensor, "X[..., None]", "{X} lacks an axis at its end, so it broadcasts along the wrong axis."),
     (_tensor, "X[None]", "{X} lacks an axis at its start."),
     (_matrix, "X[0]", "{X} still has its first axis."),
-    (_matrix, "X[:, None]", "{X} lacks an axis after its first."),
+    (_matrix, "X[:, None]", "{X} lacks an axis after its first axis."),
     (_matrix, "X.flatten()", "{X} has more axes than are needed."),
-    (_floats, "X.abs()", "{X} can be negative, and its size is what counts."),
+    (_floats, "X.abs()", "{X} can be negative, and its absolute value is needed."),
     (_floats, "X.round()", "{X} is not rounded, and converting to integers only cuts the fraction off."),
     (_tensor, "X.long()", "{X} has the wrong dtype."),
     (_tensor, "X.float()", "{X} has the wrong dtype."),
     (_tensor, "X.bool()", "{X} has the wrong dtype."),
     (_not_floats, "X.tolist()", "{X} is a tensor where a plain list is needed."),
     (_tensor, "X.clamp(min=0)", "{X} can go below 0."),
-    (_tensor, "X.contiguous()", "{X} may not lie in one piece in memory."),
+    (_tensor, "X.contiguous()", "{X} may not be contiguous, that is, stored in one piece in memory."),
     (_floats, "X.softmax(-1)", "{X} holds logits where probabilities are needed."),
     (_floats, "X.exp()", "{X} holds logarithms where plain values are needed."),
     (_floats, "X.log()", "{X} holds plain values where logarithms are needed."),
