@@ -74,7 +74,7 @@ def breach(right: Call, own: Call, parameters: list[str], may_change: set[int]) 
 def _wrong_type(right: Any, own: Any, what: str) -> str:
     if isinstance(right, Tensor) and isinstance(own, Tensor):
         if right.is_floating_point() and own.is_floating_point() and own.dtype != right.dtype:
-            return f"{what} is {dtype_name(own)}, and should stay {dtype_name(right)}. A matrix product can't mix two dtypes."
+            return f"{what} is {dtype_name(own)}, and should stay {dtype_name(right)}. `@` can't mix two dtypes."
     elif isinstance(right, Number) and isinstance(own, Tensor):
         return f"{what} is a tensor, and should be a plain {type(right).__name__}. Take its `.item()`."
     elif isinstance(right, int) and isinstance(own, Number) and not isinstance(own, Integral):

@@ -87,7 +87,7 @@ def _mixes_rows(evidence: Evidence, right: Call, own: Call) -> str:
 
     if isinstance(right.result, Tensor) and evidence.is_right(row_by_row):
         return (
-            "your answer is right on each row alone, and wrong on several rows together, so one row's values reach "
+            "your answer is right on each row alone, and wrong on several rows together, so one row's values affect "
             "another's result. Look for a sum, a maximum or an index that has no axis, or the wrong one."
         )
     return ""
