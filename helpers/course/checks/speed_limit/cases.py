@@ -43,11 +43,11 @@ def _traced(answer: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
             yield compiled
             reads = any(node.target in ("item", "tolist") for graph in graphs for node in graph.graph.nodes)
         except torch._dynamo.exc.TorchDynamoException as error:
-            raise Unmet(f"It runs in Python, but the graph breaks. torch says: {str(error).splitlines()[0]}") from None
+            raise Unmet(f"It runs in Python, but has a graph break. torch says: {str(error).splitlines()[0]}") from None
         finally:
             torch._dynamo.reset_code(entry.__code__)
-    require(not reads, "It runs in Python, but reads a number out of a tensor, which waits for the device.")
-    require(len(graphs) == 1, f"It was compiled {len(graphs)} times, where one graph should serve every call.")
+    require(not reads, "It runs in Python, but reads a number out of a tensor. Python would have to wait for a GPU.")
+    require(len(graphs) == 1, f"It was traced {len(graphs)} times. One graph should serve every call.")
 
 
 def _traced_if_right(observe: Callable[[Any], Any], answer: Callable[..., Any], reference: Callable[..., Any]) -> Any:
@@ -70,7 +70,7 @@ class _Device:
         self.clock_read = False
 
     def action(self) -> None:
-        require(self.calls < len(self.durations), "It called `action` more often than once, and then `repeats` times.")
+        require(self.calls < len(self.durations), "It called `action` too often. Make 1 + `repeats` calls in all.")
         self.queued += self.durations[self.calls]
         self.calls += 1
 
@@ -85,7 +85,7 @@ class _Device:
 def _observe_timing(answer: Callable[..., Any], durations: list[float]) -> dict[str, Any]:
     device = _Device(durations)
     seconds = answer(device.action, len(durations) - 1, device.clock, device.wait)
-    require(device.clock_read, "It never called `clock`. Read the time from that, and not from the `time` module.")
+    require(device.clock_read, "It never called `clock`. Read the time from `clock`, not from the `time` module.")
     return {"seconds": seconds, "calls": device.calls}
 
 
@@ -217,4 +217,4 @@ DECODE_STEP = Exercise(
     lends=[StaticLayer],
 )
 
-EXERCISES = strictly(MEDIAN_SECONDS, BYTES_READ, SPEED_LIMIT, STATIC_ATTENTION, DECODE_STEP)
+EXERCISES = strictly(BYTES_READ, SPEED_LIMIT, MEDIAN_SECONDS, STATIC_ATTENTION, DECODE_STEP)
