@@ -15,11 +15,11 @@ def guesses(tokenizer: Any, ids: Sequence[int], best: Sequence[int], shown: int 
     said = [chip(tokenizer.decode(token), "faint") for token in best[-shown:-1]]
     rows = zip(read, [*said, chip(tokenizer.decode(best[-1]), "strong")], strict=True)
     key = legend(faint="a guess at the prompt's next token", strong="the reply's first token")
-    return join(table(rows, ["read", "guessed"]), key)
+    return join(table(rows, ["token of the prompt", "best guess at the next token"]), key)
 
 
 def signature(program: ExportedProgram, shown: int = 4) -> Markup:
-    """An exported program's first inputs, with the range of each size that is open."""
+    """An exported program's first inputs, with the range of each dynamic size."""
     ranges = {str(symbol): f"{span.lower} to {span.upper}" for symbol, span in program.range_constraints.items()}
     values = {node.name: node.meta.get("val") for node in program.graph.nodes if node.op == "placeholder"}
     specs = program.graph_signature.input_specs
@@ -32,6 +32,6 @@ def signature(program: ExportedProgram, shown: int = 4) -> Markup:
     operations = sum(node.op == "call_function" for node in program.graph.nodes)
     return join(
         table(rows, ["input", "dtype", "shape"]),
-        legend(plain="frozen", strong="open"),
+        legend(plain="frozen", strong="dynamic"),
         paragraph(f"In all: {len(names)} inputs, {len(specs) - len(names)} stored tensors, {operations:,} operations."),
     )

@@ -129,7 +129,10 @@ def _observe_inputs(answer: Callable[..., Any], layers: int, max_length: int) ->
     require(isinstance(start, Tensor), "`start` is not a tensor in the example, so its value becomes a constant.")
     require_tensor(start, [], "The example's `start`")
     is_row = isinstance(ids, Tensor) and ids.ndim == 2 and len(ids) == 1
-    require(is_row and ids.dtype == start.dtype == torch.int64, "`ids` should be [1, new], and it and `start` int64.")
+    require(
+        is_row and ids.dtype == start.dtype == torch.int64,
+        "`ids` should have shape [1, new]. `ids` and `start` should be int64.",
+    )
     require(ids.shape[1] > 1, "The example's `ids` has fewer than 2 tokens, so torch freezes its length.")
     try:
         step = _export(_Outline(), example, dynamic_shapes)
@@ -290,7 +293,7 @@ class _Package:
         try:
             guard_inputs(ids, int(start), self.manifest)
         except ValueError as error:
-            raise Unmet(f"An input reached the package unguarded. {error}") from None
+            raise Unmet(f"The package got an input that `guard_inputs` would refuse. {error}") from None
         self.calls.append((int(start), ids[0].tolist()))
         with unwatched():
             return self.step(ids, start, cache)
@@ -391,4 +394,4 @@ FORWARD_FOR_GENERATE = Exercise(
     uses=["guard_inputs"],
 )
 
-EXERCISES = strictly(RUN_STEP, DESCRIBE_INPUTS, MISMATCHES, GUARD_INPUTS, GENERATE_FROM, FORWARD_FOR_GENERATE)
+EXERCISES = strictly(RUN_STEP, DESCRIBE_INPUTS, GUARD_INPUTS, MISMATCHES, GENERATE_FROM, FORWARD_FOR_GENERATE)
