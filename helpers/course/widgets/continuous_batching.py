@@ -17,7 +17,7 @@ TRAFFIC = {"A": (2, 12), "B": (1, 2), "C": (3, 4), "D": (2, 3), "E": (1, 10), "F
 
 
 def static_batches(requests: Sequence[Request], batch_size: int) -> Markup:
-    """Each step of each row, as a token that was asked for or as one computed only to keep the batch's shape."""
+    """Each step of each request, as a token that was asked for or as one computed only to keep the batch's shape."""
     batches = [requests[start : start + batch_size] for start in range(0, len(requests), batch_size)]
     rows, computed = [], 0
     for number, batch in enumerate(batches, 1):
@@ -105,7 +105,8 @@ def scheduler_explorer(schedule: Callable[..., None], allocator_class: Any) -> i
     def render(step: int, blocks: int) -> Markup:
         static, continuous = runs[blocks]
         return join(
-            legend(orange="prefill; a slot being written", blue="decode; a cached slot", green="shared", faint="empty"),
+            legend(orange="prefill, or a slot written now", blue="decode, or a cached slot"),
+            legend(green="* a slot in a shared block", faint="- empty"),
             _panel("static", static, step, blocks),
             _panel("continuous", continuous, step, blocks),
         )

@@ -75,7 +75,7 @@ STORE_AND_GATHER = Exercise(
     ],
     draw=_draw_storing,
     run=_observe_storing,
-    note="Each row of a grid is one slot, or one token.",
+    note="Each line of a grid is one slot of the pool, or one token of `new` or of the result.",
     mistakes=mistakes.for_store_and_gather,
     uses=["slot_of"],
 )
@@ -95,7 +95,7 @@ def _observe_allocator(answer: Callable[..., Any], capacity: int, calls: list[st
             block = blocks[name] = allocator.allocate()
             require(isinstance(block, int), f"`allocate` should return an int, and it gave {block!r}.")
             require(block in range(capacity), f"Blocks are numbered from 0 to {capacity - 1}, and it gave {block!r}.")
-            require(not holders[block], f"It handed out block {block}, which somebody still holds.")
+            require(not holders[block], f"It handed out block {block}, which is still in use.")
             holders[block] = 1
         else:
             getattr(allocator, method)(blocks[name])
@@ -260,8 +260,8 @@ def _show_admission(request: Request, running: Requests, free: int, block_size: 
 
 _A = _running("A", [1, 2, 3, 4, 5], [0, 1])
 _BOOKS = (
-    '"new" is any block that was free. A block is miscounted when its holders, as the allocator knows them, '
-    "are not as many as the tables that list it."
+    '"new" is any block that was free. A block is miscounted when its reference count in the allocator '
+    "differs from the number of tables that list it."
 )
 
 ADMIT = Exercise(
@@ -309,7 +309,7 @@ def _observe_step(
             len(request.tokens) <= len(request.table) * block_size,
             f"{request.name} is left in `running` with the table {request.table}, which has too few slots for its "
             f"tokens, {request.tokens}. "
-            + ("The newest needs one too, though it isn't cached yet." if request.table else "Was it admitted?"),
+            + ("Its newest token isn't cached yet, but needs a slot too." if request.table else "Was it admitted?"),
         )
     parts = {"running": _described(running, pool.handed_out), "waiting": _described(waiting, pool.handed_out)}
     return {**parts, **pool.books(running + waiting)}

@@ -25,8 +25,8 @@ for_slot_of = Mistakes()
 
 @for_slot_of("blocks taken for neighbours")
 def _contiguous(table: list[int], position: int, block_size: int) -> int:
-    """You count on from the first block, but the second can lie anywhere. Once a request outgrew one block, it would
-    write over somebody else's."""
+    """You count on from the request's first block, but its second block can be anywhere in the pool. A request that
+    outgrew one block would write over another request's block."""
     return table[0] * block_size + position
 
 
@@ -39,8 +39,8 @@ def _unscaled(table: list[int], position: int, block_size: int) -> int:
 
 @for_slot_of("position for offset")
 def _whole_position(table: list[int], position: int, block_size: int) -> int:
-    """You go the whole `position` into the block, and should go only `position % block_size`. From its second block
-    on, a request would write into blocks that aren't its own."""
+    """You use the whole `position` as the offset in the block. The offset is only `position % block_size`. From its
+    second block on, a request would write into blocks that aren't its own."""
     return table[position // block_size] * block_size + position
 
 
@@ -51,32 +51,32 @@ for_store_and_gather = Mistakes()
 
 @for_store_and_gather("pool left as it was")
 def _on_a_copy(pool: Tensor, table: list[int], cached: int, new: Tensor, block_size: int) -> Tensor:
-    """The result is right, but the caller's pool has not changed: the new vectors went into a copy. At its next step
-    the request would read what the block's last owner left. Write in place, with `pool[:, slots] = ...`."""
+    """The result is right, but the caller's pool has not changed, because the new vectors went into a copy. At its next
+    step, the request would read old vectors from those slots. Write in place, with `pool[:, slots] = ...`."""
     return store_and_gather(pool.clone(), table, cached, new, block_size)
 
 
 @for_store_and_gather("written from position 0")
 def _from_zero(pool: Tensor, table: list[int], cached: int, new: Tensor, block_size: int) -> Tensor:
-    """You wrote the new vectors at the start of the request, and they follow the cached ones. Prefill would work,
-    and every decode step would then overwrite the prompt's first token."""
+    """You wrote the new vectors from position 0 on, but they belong after the cached tokens. Prefill would work, and
+    every decode step would then overwrite the prompt's first token."""
     store_and_gather(pool, table, 0, new, block_size)
     return pool[:, [slot_of(table, position, block_size) for position in range(cached + new.shape[1])]]
 
 
 @for_store_and_gather("whole blocks returned")
 def _whole_blocks(pool: Tensor, table: list[int], cached: int, new: Tensor, block_size: int) -> Tensor:
-    """You returned the empty slots too. They hold what the block's last owner left, so the model would attend to
-    another user's text."""
+    """You returned the unused slots too. Those slots still hold the vectors of the block's previous owner, so the model
+    would attend to another user's text."""
     store_and_gather(pool, table, cached, new, block_size)
     return pool[:, [slot_of(table, position, block_size) for position in range(len(table) * block_size)]]
 
 
 @for_store_and_gather("new vectors lost")
 def _never_stored(pool: Tensor, table: list[int], cached: int, new: Tensor, block_size: int) -> Tensor:
-    """The new vectors are in neither the pool nor the result, so the model would attend to what the block's last owner
-    left. Assign to `pool[:, slots]` in one step: indexing with a list makes a copy, and a second index writes to that
-    copy."""
+    """The new vectors are in neither the pool nor the result, so the model would attend to the vectors of the block's
+    previous owner. Assign to `pool[:, slots]` in one step: indexing with a list makes a copy, and a second index writes
+    to that copy."""
     return pool[:, [slot_of(table, position, block_size) for position in range(cached + new.shape[1])]]
 
 
@@ -87,8 +87,8 @@ for_block_allocator = Mistakes()
 
 @for_block_allocator("freed while still shared")
 class _FreedEarly(BlockAllocator):
-    """You free a block at its first release, though it has another holder. A newcomer would write over the system
-    message of a request that is still running."""
+    """You free a block at its first release, although another request still uses the block. A new request would write
+    over the system message of a request that is still running."""
 
     def release(self, block: int) -> None:
         self.free.append(block)
@@ -96,8 +96,8 @@ class _FreedEarly(BlockAllocator):
 
 @for_block_allocator("blocks never come back")
 class _Leaking(BlockAllocator):
-    """After its last holder has released a block, `can_allocate` still doesn't count that block as free. The server
-    would run well for a while, and then stop admitting anybody."""
+    """After the last request has released a block, `can_allocate` still doesn't count that block as free. The server
+    would run well for a while, and then stop admitting requests."""
 
     def release(self, block: int) -> None:
         self.holders[block] -= 1
@@ -105,8 +105,8 @@ class _Leaking(BlockAllocator):
 
 @for_block_allocator("two holders at most")
 class _SharedOnce(BlockAllocator):
-    """A block with three holders is freed at its second release. With three requests on one system message, the block
-    would be freed under the last of them. Count every holder."""
+    """A block that three requests use is freed at its second release, while the third request still reads it. Every
+    call of `share` must add 1 to the reference count."""
 
     def share(self, block: int) -> None:
         self.holders[block] = 2
@@ -119,28 +119,28 @@ for_shareable_prefix = Mistakes()
 
 @for_shareable_prefix("part of a block shared")
 def _partial_block(cached: list[int], prompt: list[int], block_size: int) -> int:
-    """You share a block that the common tokens fill only in part. Both requests would write their own next token
-    into the same slot, and one would read the other's."""
+    """You share a block that the common tokens fill only in part. Both requests would write their own next token into
+    the same slot, so one request would read the other's token."""
     return reusable_prefix(cached, prompt)
 
 
 @for_shareable_prefix("blocks counted, not tokens")
 def _in_blocks(cached: list[int], prompt: list[int], block_size: int) -> int:
-    """That is the number of blocks, and the result is in tokens. Of a 512-token system message in blocks of 16, only
-    32 tokens would count as cached."""
+    """You returned a number of blocks, but the result should be a number of tokens. With a system message of 512 tokens
+    and blocks of 16, only 32 tokens would count as cached."""
     return shareable_prefix(cached, prompt, block_size) // block_size
 
 
 @for_shareable_prefix("nothing left to feed")
 def _whole_prompt(cached: list[int], prompt: list[int], block_size: int) -> int:
-    """You let the prompt's last token count, so a whole prompt can be shared. The cache holds no logits, so a second
-    user with the same question would have nothing to start a reply from."""
+    """You let the prompt's last token count, so a whole prompt can be shared. A second user with the same question
+    would then have no token to feed. The cache holds no logits, so that reply could not start."""
     return shareable_prefix(cached, [*prompt, -1], block_size)
 
 
 @for_shareable_prefix("tokens matched past a difference")
 def _every_equal_token(cached: list[int], prompt: list[int], block_size: int) -> int:
-    """You count every place where the ids agree, and should stop at the first where they don't. A request would be
+    """You count every position where the ids agree, but you should stop at the first difference. A request would be
     given the keys of another user's words in place of its own."""
     return sum(old == new for old, new in zip(cached, prompt[:-1], strict=False)) // block_size * block_size
 
@@ -159,8 +159,8 @@ def _never_shares(request: Request, running: Requests, allocator: BlockAllocator
 
 @for_admit("shared without telling the allocator")
 def _uncounted(request: Request, running: Requests, allocator: BlockAllocator, block_size: int) -> bool:
-    """The table lists the shared blocks, but `allocator.share` has not counted their new holder. When their first owner
-    finished, they would be handed to a newcomer while this request still reads them."""
+    """The table lists the shared blocks, but `allocator.share` has not raised their reference counts. When their first
+    owner finished, the blocks would go to a new request while this request still reads them."""
     admitted = admit(request, running, allocator, block_size)
     for block in request.table[: request.cached // block_size]:
         allocator.release(block)
@@ -169,16 +169,16 @@ def _uncounted(request: Request, running: Requests, allocator: BlockAllocator, b
 
 @for_admit("shared before it is computed")
 def _unfed_shared(request: Request, running: Requests, allocator: BlockAllocator, block_size: int) -> bool:
-    """You compared with all of another request's tokens, and only the first `cached` have keys and values yet.
-    The newcomer would attend to slots that nobody has written."""
+    """You compared with all of another request's tokens, but only its first `cached` tokens have keys and values yet.
+    The new request would attend to slots that have not been written."""
     as_if_fed = [Request(other.name, other.tokens, 1, table=other.table, cached=len(other.tokens)) for other in running]
     return admit(request, as_if_fed, allocator, block_size)
 
 
 @for_admit("refused, but holding blocks")
 def _shares_first(request: Request, running: Requests, allocator: BlockAllocator, block_size: int) -> bool:
-    """You share blocks before you know that the rest will fit. Each refusal adds a holder who never releases, so a
-    busy server would lose those blocks for good."""
+    """You share blocks before you know that the rest of the request will fit. Each refusal raises reference counts that
+    nothing lowers again, so a busy server would never get those blocks back."""
     if admit(request, running, allocator, block_size):
         return True
     for block in shared_blocks(request, running, block_size):
@@ -193,22 +193,23 @@ for_schedule = Mistakes()
 
 @for_schedule("static batches")
 def _static(waiting: Requests, running: Requests, allocator: BlockAllocator, batch_size: int, block_size: int) -> None:
-    """You admit nobody while anybody is running. A free place would stay empty until the longest reply had ended,
-    as it did at the top of this lesson."""
+    """You admit no request while another request is running. A free place would stay empty until the longest reply had
+    ended, as it did at the top of this lesson."""
     schedule(waiting, running, allocator, batch_size * all(request.finished for request in running), block_size)
 
 
 @for_schedule("blocks not released")
 def _leak(waiting: Requests, running: Requests, allocator: BlockAllocator, batch_size: int, block_size: int) -> None:
-    """Finished requests leave, but keep their blocks. The pool would fill with replies that were sent long ago."""
+    """Finished requests leave `running`, but their blocks are not released. The pool would fill up with the keys and
+    values of replies that were sent long ago."""
     running[:] = [request for request in running if not request.finished]
     schedule(waiting, running, allocator, batch_size, block_size)
 
 
 @for_schedule("preempted to the back of the queue")
 def _to_back(waiting: Requests, running: Requests, allocator: BlockAllocator, batch_size: int, block_size: int) -> None:
-    """A preempted request came before all that are waiting, so it goes to the front. Its user would see the reply
-    freeze in mid-sentence until the whole queue had been served."""
+    """You put a preempted request at the back of `waiting`. It arrived before all the waiting requests, so it belongs
+    at the front. Its user would see the reply freeze in mid-sentence until the whole queue had been served."""
     retire(running, allocator)
     waiting += reversed(make_room(running, allocator, block_size))
     schedule(waiting, running, allocator, batch_size, block_size)
@@ -216,8 +217,8 @@ def _to_back(waiting: Requests, running: Requests, allocator: BlockAllocator, ba
 
 @for_schedule("queue jumped")
 def _jumped(waiting: Requests, running: Requests, allocator: BlockAllocator, batch_size: int, block_size: int) -> None:
-    """When the first in the queue doesn't fit, you try those behind it. Short prompts would take every block as it
-    came free, and a long one would wait for ever."""
+    """When the first waiting request doesn't fit, you try the requests behind it. Short prompts would take every block
+    as soon as it was free, and a long prompt could wait for ever."""
     schedule(waiting, running, allocator, batch_size, block_size)
     for request in waiting[1:]:
         if len(running) < batch_size and admit(request, running, allocator, block_size):
