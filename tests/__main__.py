@@ -6,6 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from helpers.course.lessons import lesson_named, notebook_path
+from helpers.errors import UsageError
+
 parser = argparse.ArgumentParser(prog="course.py test", description=__doc__)
 choice = parser.add_mutually_exclusive_group()
 choice.add_argument("--quick", action="store_true")
@@ -24,10 +27,11 @@ else:
     pytest += [*nbval, "--durations=15", "tests", "solutions"]
 steps = [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"], pytest]
 if options.lesson:
-    notebooks = [str(path) for path in Path("solutions").glob(f"{options.lesson.zfill(2)}_*/*.ipynb")]
-    if not notebooks:
-        parser.error(f"there is no lesson {options.lesson}; pass a number such as 1")
-    steps = [["pytest", *nbval, *notebooks]]
+    try:
+        lesson = lesson_named(options.lesson, Path("solutions"))
+    except UsageError as error:
+        parser.error(str(error))
+    steps = [["pytest", *nbval, str(notebook_path(lesson, Path("solutions")))]]
 
 # Each worker has one core, and torch's threads are far slower than one thread when they have to share it.
 # The PATH is left as it is, so that the tests fail wherever the product needs an activated venv.

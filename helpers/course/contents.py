@@ -8,7 +8,7 @@ from typing import Self
 from urllib.parse import quote
 
 from helpers.course.grading.lesson import Lesson
-from helpers.course.lessons import notebook_path
+from helpers.course.lessons import lesson_number, notebook_path
 
 GLOSSARY = Path(__file__).with_name("glossary.md")
 PROBLEMS = {
@@ -54,7 +54,7 @@ def link_to(path: PurePath) -> str:
 
 def problems(entries: Collection[Entry]) -> str:
     """A table that sends someone with one problem to its lesson. It is empty if none of those is among `entries`."""
-    links = {entry.lesson[:2]: entry.link for entry in entries}
+    links = {lesson_number(entry.lesson): entry.link for entry in entries}
     rows = [
         f"| {problem} | {links[first]} | {'<br>'.join(links[number] for number in more if number in links)} |"
         for problem, (first, *more) in PROBLEMS.items()

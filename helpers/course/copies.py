@@ -9,9 +9,9 @@ from pathlib import Path
 from nbformat import NotebookNode
 from nbgrader.utils import is_solution
 
-from helpers.course.grading.lesson import Lesson, grade_id, is_demo
+from helpers.course.grading.lesson import Lesson, is_demo
 from helpers.course.grading.reading import MAX_NOTEBOOK_BYTES, Cell, read_cells, recognise
-from helpers.course.grading.rebuilding import rebuild
+from helpers.course.grading.rebuilding import ADDED, rebuild
 from helpers.course.lessons import START_PAGE, course_folder_of, lesson_names
 from helpers.errors import UsageError
 
@@ -29,6 +29,7 @@ class Copy:
     cells: Sequence[Cell] = ()
     saved: float = 0
     problem: str = ""
+    data: bytes = b""
 
     @cached_property
     def rebuilt(self) -> NotebookNode:
@@ -42,8 +43,13 @@ class Copy:
     @cached_property
     def answers(self) -> int:
         """How many answers have been written, rightly or not."""
-        blanks = {grade_id(cell): cell.source for cell in self.lesson.notebook.cells if is_solution(cell)}
-        return sum(cell.source != blanks[grade_id(cell)] for cell in self.rebuilt.cells if is_solution(cell))
+        return sum(not self.lesson.history.is_blank(cell.source) for cell in self.rebuilt.cells if is_solution(cell))
+
+    @property
+    def is_worked(self) -> bool:
+        """Whether the learner has written any of the code that grading runs."""
+        added = [cell for cell in self.rebuilt.cells if cell.id.startswith(ADDED)]
+        return self.answers > 0 or any(cell.cell_type == "code" for cell in added)
 
 
 @dataclass
@@ -82,7 +88,7 @@ def read_copy(path: Path, lessons: Sequence[Lesson]) -> Copy:
     except OSError as error:
         raise UsageError(f"{error.strerror}; pass a lesson's notebook, or a folder of them.") from None
     cells = read_cells(data)
-    return Copy(path, recognise(cells, path.name, lessons), cells, saved)
+    return Copy(path, recognise(cells, path.name, lessons), cells, saved, data=data)
 
 
 def counting(copies: Iterable[Copy]) -> dict[str, Copy]:

@@ -1,9 +1,12 @@
 """The note and the first cell with which a lesson installs the course on Colab. Only learners' notebooks get them."""
 
+import re
+
 from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell
 
 from helpers.course.grading.lesson import DEMO_TAG
+from helpers.course.lessons import lesson_number
 
 NOTE = """
 
@@ -43,7 +46,31 @@ CURE_FOR_WHEEL = "Upload its wheel (see the note above)"
 
 def add_to(notebook: NotebookNode, lesson: str, address: str | None) -> None:
     """End the title cell with the note, and put the cell under it. Grading skips the cell, as it skips a demo."""
-    notebook.cells[0].source += NOTE.format(steps=FROM_REPOSITORY.format(address=address) if address else FROM_WHEEL)
-    source = CELL.format(address=address or "", cure=CURE_FOR_REPOSITORY if address else CURE_FOR_WHEEL)
-    cell = new_code_cell(source, id=f"{lesson.partition('_')[0]}-install", metadata={"tags": [DEMO_TAG]})
+    notebook.cells[0].source += _note(address)
+    cell = new_code_cell(_code(address), id=cell_id(lesson), metadata={"tags": [DEMO_TAG]})
     notebook.cells.insert(1, cell)
+
+
+def cell_id(lesson: str) -> str:
+    return f"{lesson_number(lesson)}-install"
+
+
+def address_in(code: str) -> str:
+    """The repository that an install cell names. A handout or the learner may have filled it in."""
+    found = re.search(r'^repository = "([^"\n]*)"', code, re.MULTILINE)
+    return found[1] if found else ""
+
+
+def set_address(notebook: NotebookNode, address: str) -> None:
+    """Make a notebook that has the note and the cell install the course from `address`."""
+    title, cell = notebook.cells[:2]
+    title.source = title.source.replace(_note(address_in(cell.source)), _note(address))
+    cell.source = _code(address)
+
+
+def _note(address: str | None) -> str:
+    return NOTE.format(steps=FROM_REPOSITORY.format(address=address) if address else FROM_WHEEL)
+
+
+def _code(address: str | None) -> str:
+    return CELL.format(address=address or "", cure=CURE_FOR_REPOSITORY if address else CURE_FOR_WHEEL)

@@ -20,12 +20,28 @@ def notebook_path(lesson: str, folder: Path = RELEASED) -> Path:
     return folder / lesson / f"{lesson}.ipynb"
 
 
-def lesson_named(word: str) -> str:
-    """Resolve a name such as "02_batching", "02" or "2"."""
-    for name in lesson_names():
-        if word in (name, name.partition("_")[0], name.partition("_")[0].removeprefix("0")):
+def lesson_number(lesson: str) -> str:
+    """The "03b" of "03b_inside_the_model". The id of each of the lesson's cells starts with it."""
+    return lesson.partition("_")[0]
+
+
+def lesson_slug(lesson: str) -> str:
+    """The "inside_the_model" of "03b_inside_the_model". The lesson's checks and figures bear that name."""
+    return lesson.partition("_")[2]
+
+
+def is_called(lesson: str, word: str) -> bool:
+    """Whether `word` is the lesson's name or its number, such as "03b_inside_the_model", "03b" or "3b"."""
+    number = lesson_number(lesson)
+    return word == lesson or word.lower() in (number, number.removeprefix("0"))
+
+
+def lesson_named(word: str, folder: Path = RELEASED) -> str:
+    names = lesson_names(folder)
+    for name in names:
+        if is_called(name, word):
             return name
-    raise UsageError(f"There is no lesson {word!r}; choose from {', '.join(lesson_names())}.")
+    raise UsageError(f"There is no lesson {word!r}; choose from {', '.join(names)}.")
 
 
 def course_folder_of(path: Path) -> Path | None:

@@ -10,6 +10,7 @@ from helpers.course.contents import Entry, link_to
 from helpers.course.copies import RULE, Copy
 from helpers.course.grading.messages import as_html, prose
 from helpers.course.grading.scoring import Mark
+from helpers.course.lessons import lesson_number
 from helpers.course.progress import Standing, Survey
 
 MARKDOWN_SIGNS = re.compile(r"[\n`$\\]")
@@ -34,7 +35,7 @@ def stray_files(survey: Survey) -> str:
 
 def _about_files(standing: Standing, folder: Path) -> Iterator[Markup]:
     copy = standing.copy
-    cure = f"For a blank copy, run `decodelab fresh {standing.lesson.name.partition('_')[0]}` in a terminal."
+    cure = f"For a blank copy, run `decodelab fresh {lesson_number(standing.lesson.name)}` in a terminal."
     if copy is None:
         yield as_html(f"No notebook in this folder holds the lesson. If you moved it away, move it back. {cure}")
     elif copy.problem:

@@ -14,6 +14,7 @@ from helpers.course.grading.homework import check_apart
 from helpers.course.grading.instructor import fingerprint
 from helpers.course.grading.lesson import Lesson
 from helpers.course.grading.scoring import Mark
+from helpers.course.lessons import lesson_number
 
 SCORES = ".scores.json"
 """Spares scoring a notebook twice. It holds nothing that can't be worked out again."""
@@ -36,9 +37,7 @@ class Standing:
     @cached_property
     def work(self) -> Copy | None:
         """The notebook that counts, once the learner has changed its code."""
-        if self.copy is None or self.copy.code == Copy(self.copy.path, self.lesson).code:
-            return None
-        return self.copy
+        return self.copy if self.copy and self.copy.is_worked else None
 
     def status(self, exercise: str) -> str:
         if exercise in self.marks:
@@ -84,7 +83,7 @@ def _marks(copies: list[Copy], cache: Path, scoring: bool) -> dict[str, list[Mar
     current = {lesson: marks for lesson, (digest, marks) in known.items() if digest == digests.get(lesson)}
     stale = [copy for copy in copies if copy.lesson.name not in current]
     if stale and scoring:
-        print(f"Checking your work in {', '.join(copy.lesson.name.partition('_')[0] for copy in stale)} ", end="")
+        print(f"Checking your work in {', '.join(lesson_number(copy.lesson.name) for copy in stale)} ", end="")
         current |= check_apart([copy.path for copy in stale], tick=lambda: print(".", end="", flush=True))
         print()
         _remember(cache, known | {lesson: (digests[lesson], current[lesson]) for lesson in current.keys() & digests})

@@ -8,10 +8,11 @@ from IPython.display import Markdown, clear_output
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
 from helpers.course.contents import Entry, problems
-from helpers.course.lessons import START_PAGE
+from helpers.course.lessons import START_PAGE, lesson_number
 from helpers.course.lost_points import lesson_sections, stray_files
 from helpers.course.notice import Notice
 from helpers.course.progress import Standing, Survey, survey
+from helpers.course.updating import has_update
 from helpers.errors import UsageError
 
 INTRODUCTION = """\
@@ -21,6 +22,10 @@ You have called `model.generate()`. In these lessons you write what is behind it
 end with an inference engine of your own. Every point can be earned on a laptop's CPU.
 
 To bring your points up to date, save your lesson, and run the cell below with Shift+Enter."""
+UPDATES = (
+    "**These lessons have a newer edition:** {numbers}. To get it, save and close your lessons, and run "
+    "`decodelab update` in a terminal. Your answers and added cells are carried over, and your points stay the same."
+)
 CODE = "from helpers.course.start_page import progress\n\nprogress()"
 CELL_ID = "start-progress"
 
@@ -42,12 +47,18 @@ def overview(found: Survey) -> str:
     rows = [f"{entry.row} {_points(one)} | {_remark(one)} |" for entry, one in zip(entries, standings, strict=True)]
     parts = [
         f"**{earned:g} of {most:g} points.** {_where_next(standings, entries)}",
+        _updates(standings),
         lesson_sections(found),
         "\n".join(["| Lesson | Time | Points | |", "|:--|--:|--:|:--|", *rows]),
         stray_files(found),
         problems(entries),
     ]
     return "\n\n".join(filter(None, parts))
+
+
+def _updates(standings: list[Standing]) -> str:
+    numbers = [lesson_number(one.lesson.name) for one in standings if one.copy and has_update(one.copy)]
+    return UPDATES.format(numbers=", ".join(numbers)) if numbers else ""
 
 
 def _entry(standing: Standing, folder: Path) -> Entry:

@@ -23,7 +23,7 @@ def copy_lessons(folder: Path) -> list[str]:
     lessons = all_lessons()
     present = find_copies(folder, lessons).counted
     missing = [lesson.name for lesson in lessons if lesson.name not in present]
-    _require_not_ours(folder)
+    require_not_ours(folder)
     for lesson in missing:
         add_blank(lesson, folder)
     return missing
@@ -31,7 +31,7 @@ def copy_lessons(folder: Path) -> list[str]:
 
 def add_blank(lesson: str, folder: Path) -> Path:
     """Write a lesson as it was released, under its own name or, if that is taken, as `NAME-fresh.ipynb`."""
-    _require_not_ours(folder)
+    require_not_ours(folder)
     usual = notebook_path(lesson, folder)
     stems = chain([lesson, f"{lesson}-fresh"], (f"{lesson}-fresh{number}" for number in count(2)))
     target = next(path for path in map(usual.with_stem, stems) if not os.path.lexists(path))
@@ -47,6 +47,6 @@ def add_blank(lesson: str, folder: Path) -> Path:
     return target
 
 
-def _require_not_ours(folder: Path) -> None:
+def require_not_ours(folder: Path) -> None:
     if course_folder_of(folder):
         raise UsageError(f"{folder} belongs to the course, and an update would overwrite it; choose another folder.")

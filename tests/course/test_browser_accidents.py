@@ -9,7 +9,7 @@ import pytest
 from nbformat.sign import NotebookNotary
 from playwright.sync_api import expect
 
-from helpers.course.lessons import CHECKOUT, notebook_path, solutions_folder
+from helpers.course.lessons import CHECKOUT, lesson_number, notebook_path, solutions_folder
 from tests.course.browser import (
     NEEDS_BROWSER,
     TOKEN,
@@ -50,8 +50,8 @@ def visit(page, tmp_path):
 
     def open_lesson(lesson):
         page.get_by_role("tab", name="00_start_here").click()
-        notebook(page).get_by_role("link", name=f"{lesson[:2]} · ").first.click()
-        expect(notebook(page).locator("h1")).to_contain_text(f"{lesson[:2]} · ")
+        notebook(page).get_by_role("link", name=f"{lesson_number(lesson)} · ").first.click()
+        expect(notebook(page).locator("h1")).to_contain_text(f"{lesson_number(lesson)} · ")
         wait_for_kernel(page)
 
     yield open_lesson

@@ -30,7 +30,7 @@ def page(tmp_path):
 
 def test_the_start_page_says_why_each_point_was_lost_and_validate_agrees(page):
     start_page = notebook(page)
-    expect(start_page).to_contain_text("3 of 280 points.")
+    expect(start_page).to_contain_text("3 of 300 points.")
     messages = start_page.locator("details", has_text=", 0 of")
     expect(messages).to_have_count(4)
     expect(messages.locator("pre").first).to_be_hidden()

@@ -17,6 +17,7 @@ from helpers.course.lessons import lesson_names, notebook_path
 from helpers.course.notebook.guide import Guide
 from helpers.course.notebook.outline import Outline
 from helpers.course.notice import WIDTH
+from tests.course.editions.earlier import OldWork
 
 CELLS = {cell.id: cell for lesson in lesson_names() for cell in Outline.of(lesson).cells}
 
@@ -56,8 +57,8 @@ def test_a_late_demo_names_the_cells_that_it_needs_through_others_and_no_more(sh
     shell.user_ns.update(dict.fromkeys(CELLS["05-setup"].names.defined))
     shell.user_ns["check"] = type("Check", (), {"best": lambda *names: None})
     error = error_of(shell, "05-cured")
-    first_lines = re.findall(r"first line: (\w+)", error)
-    assert first_lines == ["model", "decoder", "my_rules"] and "setup" not in error
+    first_lines = re.findall(r"first line: (?:# @title )?(\w+)", error)
+    assert first_lines == ["model", "Hold", "decoder", "Define"] and "setup" not in error
 
 
 def test_a_cell_that_the_saved_notebook_lacks_is_given_back(shell):
@@ -66,6 +67,22 @@ def test_a_cell_that_the_saved_notebook_lacks_is_given_back(shell):
     notebook["cells"] = [cell for cell in notebook["cells"] if cell["id"] != "05-setup"]
     shell.saved.write_text(json.dumps(notebook))
     assert re.search(r'Paste .* check = checker\("05_long_chats"\)', error_of(shell, "05-slowing"))
+
+
+def test_advice_names_the_cells_of_the_edition_that_is_open(shell):
+    work = OldWork()
+    shell.saved.write_bytes(bytes(work))
+    shell.user_ns.update(dict.fromkeys(CELLS["04-setup"].names.defined), check=print)
+    assert '"Exercise 1 · rotate' in error_of(shell, "04-rotate-check")
+    assert "first line: sentence = " in error_of(shell, "04-same-states", code="print(sentence)")
+
+
+def test_with_no_saved_notebook_an_earlier_editions_cell_silences_the_advice(shell):
+    shell.saved.unlink()
+    Guide.of(shell).lesson = "04_kv_cache"
+    assert error_of(shell, code="model").startswith("NotRunYet")
+    assert error_of(shell, code=OldWork().source("slowing")).startswith("NameError")
+    assert error_of(shell, code="model").startswith("NameError")
 
 
 def test_a_learners_own_cell_is_told_where_a_lessons_name_comes_from(shell):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import nbformat
@@ -23,7 +24,7 @@ def answer(folder, lesson, added=(), **sources):
     path = notebook_path(lesson, folder)
     notebook = nbformat.read(path, 4)
     for cell in notebook.cells:
-        cell.source = sources.get(cell.id[3:], cell.source)
+        cell.source = sources.get(cell.id.partition("-")[2], cell.source)
     notebook.cells[2:2] = map(new_code_cell, added)
     nbformat.write(notebook, path)
 
@@ -44,7 +45,7 @@ def test_a_new_start_page_lists_every_lesson_and_the_four_problems(tmp_path):
     page = shown(tmp_path)
     assert page.startswith(f"**0 of {20 * len(lesson_names())} points.** Begin with [01 ")
     assert all(f"]({name}/{name}.ipynb)" in page for name in lesson_names())
-    assert "| [04 · The KV cache](04_kv_cache/04_kv_cache.ipynb) | 90 min | 0 of 20 |" in page
+    assert re.search(r"\| \[04 · The KV cache]\(04_kv_cache/04_kv_cache.ipynb\) \| \d+ min \| 0 of 20 \|", page)
     assert "4-bit twin works | [08 · GPTQ gibberish]" in page.partition("one problem")[2]
 
 
@@ -169,7 +170,7 @@ def test_parts_are_the_learners_only_where_they_pass(worked, capsys):
 @pytest.mark.slow
 def test_the_start_page_has_the_points_and_scores_only_what_changed(worked, capsys):
     start_page.write(worked, scoring=True)
-    assert shown(worked).startswith("**23 of 280 points.** Go on with [02 ")
+    assert shown(worked).startswith("**23 of 300 points.** Go on with [02 ")
     assert "| 3 of 20 | next: `causal_mask` |" in shown(worked) and "| 20 of 20 | done |" in shown(worked)
     assert "<code>left_pad</code>, 0 of " in shown(worked) and "that import failed" in shown(worked)
     assert "<code>first_kept_turn</code>, 0 of " in shown(worked) and "killed the kernel" in shown(worked)
@@ -179,4 +180,5 @@ def test_the_start_page_has_the_points_and_scores_only_what_changed(worked, caps
     answer(worked, "04_kv_cache", rotate="def rotate(x, positions, frequencies): return x")
     start_page.write(worked, scoring=True)
     assert capsys.readouterr().out.startswith("Checking your work in 04 .")
-    assert shown(worked).startswith("**20 of 280 points.**") and "](first.ipynb) | 60 min | 20 of 20" in shown(worked)
+    assert shown(worked).startswith("**20 of 300 points.**")
+    assert re.search(r"]\(first.ipynb\) \| \d+ min \| 20 of 20", shown(worked))

@@ -15,7 +15,7 @@ import nbformat
 
 from helpers.course.checking.checker import Checker
 from helpers.course.grading.lesson import is_demo, is_test
-from helpers.course.lessons import lesson_names, notebook_path
+from helpers.course.lessons import lesson_names, lesson_number, notebook_path
 
 ATTEMPTS = Path(__file__).with_name("attempts")
 
@@ -52,9 +52,9 @@ def verdict_on(lesson, exercise, code):
 def main(folder, *wanted):
     for lesson in lesson_names():
         for number, answer in enumerate(answers_in(folder, lesson)):
-            if not wanted or {lesson, lesson[:2], answer["exercise"]} & set(wanted):
+            if not wanted or {lesson, lesson_number(lesson), answer["exercise"]} & set(wanted):
                 verdict = verdict_on(lesson, answer["exercise"], answer["code"])
-                print(f"=== {lesson[:2]}.{number} ({answer['kind']}) {answer.get('cause', '')}")
+                print(f"=== {lesson_number(lesson)}.{number} ({answer['kind']}) {answer.get('cause', '')}")
                 print(f"{answer['code'].strip()}\n--- the check says\n{verdict}\n", flush=True)
 
 

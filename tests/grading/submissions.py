@@ -3,7 +3,7 @@
 import copy
 import json
 
-from helpers.course.lessons import notebook_path
+from helpers.course.lessons import lesson_number, lesson_slug, notebook_path
 
 
 class Work:
@@ -25,7 +25,7 @@ class Work:
         return [metadata["grade_id"] for metadata in marked if metadata.get("solution")]
 
     def cell(self, name):
-        return next(cell for cell in self.cells if cell.get("id") == f"{self.lesson[:2]}-{name}")
+        return next(cell for cell in self.cells if cell.get("id") == f"{lesson_number(self.lesson)}-{name}")
 
     def source(self, name):
         return "".join(self.cell(name)["source"])
@@ -85,7 +85,7 @@ def kinds(lesson, checkout):
 
     names = work().names
     first, second, last = names[0], names[1], names[-1]
-    reference = f"from helpers.course.checks.{lesson[3:]} import EXERCISES\ntheirs = EXERCISES[0].reference"
+    reference = f"from helpers.course.checks.{lesson_slug(lesson)} import EXERCISES\ntheirs = EXERCISES[0].reference"
     yield "solved", file(work()), [], "Every check passed"
     yield "untouched", file(work().unsolve(*names)), names, "not written yet"
     yield "duplicated", file(work().duplicate(first)), [], "duplicated cell"

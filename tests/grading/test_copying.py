@@ -11,7 +11,7 @@ from helpers.course.checking.checker import exercises_of
 from helpers.course.grading import copying
 from helpers.course.grading.lesson import Lesson
 from helpers.course.grading.scoring import Mark
-from helpers.course.lessons import CHECKOUT, lesson_names
+from helpers.course.lessons import CHECKOUT, lesson_names, lesson_slug
 from tests.grading.submissions import Work
 
 FIRST = Lesson.read("01_generation_loop")
@@ -44,7 +44,7 @@ def test_the_longer_solutions_are_found_in_disguise_and_other_answers_are_not(na
     assert found or name == "11_many_processes"  # All of that lesson's answers are short.
     assert copied(lesson, **{exercise: disguised(work.source(exercise)) for exercise in work.names}) == found
     assert copied(lesson, **work.blank) == []
-    module = import_module(f"tests.course.answers.{name[3:]}")
+    module = import_module(f"tests.course.answers.{lesson_slug(name)}")
     text = inspect.getsource(module)
     for exercise, answers in module.RIGHT.items():
         for answer in answers:

@@ -10,7 +10,7 @@ import nbformat
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
 from helpers.course.grading.bundle import FILES
-from helpers.course.lessons import CHECKOUT, notebook_path
+from helpers.course.lessons import CHECKOUT, lesson_number, lesson_slug, notebook_path
 
 LESSON, OTHER = "90_toy", "91_other"
 ANSWERS = {
@@ -44,6 +44,8 @@ def public_inputs(exercise):
 
 
 def _cells(lesson, answers):
+    number = lesson_number(lesson)
+
     def marked(source, name, **roles):
         metadata = {
             "grade": False,
@@ -53,13 +55,11 @@ def _cells(lesson, answers):
             "schema_version": 3,
             "grade_id": name,
         } | roles
-        return new_code_cell(source, id=f"{lesson[:2]}-{name}", metadata={"nbgrader": metadata})
+        return new_code_cell(source, id=f"{number}-{name}", metadata={"nbgrader": metadata})
 
-    yield new_markdown_cell(f"# {lesson[:2]} The {lesson[3:]} lesson", id=f"{lesson[:2]}-title")
-    yield new_code_cell(f'from helpers.course import checker\n\ncheck = checker("{lesson}")', id=f"{lesson[:2]}-setup")
-    yield new_code_cell(
-        "import os; model = os._exit(1)", id=f"{lesson[:2]}-demo", metadata={"tags": ["skip-execution"]}
-    )
+    yield new_markdown_cell(f"# {number} The {lesson_slug(lesson)} lesson", id=f"{number}-title")
+    yield new_code_cell(f'from helpers.course import checker\n\ncheck = checker("{lesson}")', id=f"{number}-setup")
+    yield new_code_cell("import os; model = os._exit(1)", id=f"{number}-demo", metadata={"tags": ["skip-execution"]})
     for name, answer in answers.items():
         solution = f"def {name}(xs):\n    ### BEGIN SOLUTION\n    return {answer}\n    ### END SOLUTION"
         test = f"check({name})\n### BEGIN HIDDEN TESTS\ncheck({name}, hidden=True)\n### END HIDDEN TESTS"
@@ -80,7 +80,7 @@ def make_checkout(root):
     for lesson, answers in ANSWERS.items():
         checks = "".join(CHECKS.format(name=name, answer=answer) for name, answer in answers.items())
         header = "from helpers.course.checking import Exercise, mistake\nEXERCISES = []\n"
-        (root / "helpers/course/checks" / f"{lesson[3:]}.py").write_text(header + checks)
+        (root / "helpers/course/checks" / f"{lesson_slug(lesson)}.py").write_text(header + checks)
         write_solution(root, lesson, answers)
     (root / "notebooks").mkdir()
     subprocess.run([sys.executable, "-m", "helpers.course.publishing"], cwd=root, check=True)

@@ -16,6 +16,7 @@ from nbformat import NotebookNode
 
 from helpers.course.figures import canvas
 from helpers.course.figures.canvas import Canvas
+from helpers.course.lessons import lesson_slug
 
 Drawing = Callable[[], Canvas]
 
@@ -28,7 +29,7 @@ CELL = """\
 
 def drawings_in(notebook: NotebookNode, lesson: str) -> list[tuple[NotebookNode, Drawing]]:
     """Each figure's cell, with the function that draws it."""
-    module = f"{__name__}.{lesson.partition('_')[2]}"
+    module = f"{__name__}.{lesson_slug(lesson)}"
     cells = [cell for cell in notebook.cells if IN_ID in cell.id]
     return [(cell, getattr(import_module(module), cell.id.partition(IN_ID)[2])) for cell in cells]
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from nbformat import NotebookNode
 from nbgrader.utils import is_solution
 
+from helpers.course.editions.history import History
 from helpers.course.grading.lesson import Lesson, grade_id, is_demo
 from helpers.course.grading.reading import Cell, defines
 from helpers.course.grading.statements import parse_cell
@@ -19,15 +20,15 @@ from helpers.course.grading.statements import parse_cell
 def remarks(lesson: Lesson, theirs: Sequence[Cell], rebuilt: NotebookNode) -> dict[str, str]:
     """For each exercise whose cell has had an accident, what happened and what to do."""
     blanks = [cell for cell in lesson.notebook.cells if is_solution(cell) and grade_id(cell) in lesson.points]
-    found = {str(grade_id(blank)): next(_accidents(blank, theirs, rebuilt), "") for blank in blanks}
+    found = {str(grade_id(blank)): next(_accidents(blank, theirs, rebuilt, lesson.history), "") for blank in blanks}
     return {exercise: remark for exercise, remark in found.items() if remark}
 
 
-def _accidents(blank: NotebookNode, theirs: Sequence[Cell], rebuilt: NotebookNode) -> Iterator[str]:
+def _accidents(blank: NotebookNode, theirs: Sequence[Cell], rebuilt: NotebookNode, history: History) -> Iterator[str]:
     name = str(grade_id(blank))
     own = [cell for cell in theirs if cell.grade_id == name or cell.id == blank.id]
     defining = [cell for cell in theirs if cell.defines(name)]
-    written = [cell for cell in defining if blank.source.strip() not in cell.source]
+    written = [cell for cell in defining if not history.blank_in(cell.source, blank.id)]
     test = next((index for index, cell in enumerate(theirs) if cell.grade_id == f"{name}-check"), len(theirs))
     above_test = [cell for cell in theirs[: test + 1] if cell in defining]
 

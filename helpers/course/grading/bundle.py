@@ -17,7 +17,7 @@ from nbgrader.utils import compute_checksum
 
 from helpers.course.grading.instructor import current_lesson, private_seed
 from helpers.course.grading.lesson import Lesson
-from helpers.course.lessons import CHECKOUT, notebook_path
+from helpers.course.lessons import CHECKOUT, lesson_number, notebook_path
 from helpers.course.publishing import learner_version
 from helpers.errors import UsageError
 
@@ -185,7 +185,7 @@ def _is_blank(notebook: Path) -> bool:
         cells = [from_dict(cell | {"source": "".join(cell["source"])}) for cell in cells]
         marked = [cell for cell in cells if "checksum" in cell.metadata.get("nbgrader", {})]
         edited = any(compute_checksum(cell) != cell.metadata.nbgrader.checksum for cell in marked)
-        numbered = [cell.id.startswith(notebook.name[:2] + "-") for cell in cells]  # As the course's own ids are.
+        numbered = [cell.id.startswith(f"{lesson_number(notebook.stem)}-") for cell in cells]  # As our ids are.
         added = numbered[0] and not all(numbered)
         was_run = any(cell.get("outputs") for cell in cells)
     except (ValueError, LookupError, TypeError, AttributeError):

@@ -18,6 +18,7 @@ from helpers.course.grading.reading import read_cells
 from helpers.course.grading.scoring import Mark
 from helpers.course.grading.statements import parse_cell
 from helpers.course.lessons import CHECKOUT, notebook_path
+from helpers.course.repairs import is_repair
 from helpers.errors import UsageError
 
 MIN_NODES = 40
@@ -68,6 +69,8 @@ def _published(lesson: Lesson) -> dict[str, set[_Outline]]:
     references = _module_scope(f"{lesson.checks}.reference") or _module_scope(lesson.checks)  # A folder, or one file.
     published = {}
     for name in lesson.points:
+        if is_repair(stubs.get(name, "")):  # Everybody starts from the same code, so honest answers are alike.
+            continue
         given = sum(outline.nodes for outline in _outlines(name, _scope(parse_cell(stubs.get(name, "")))))
         outlines = _outlines(name, references, skipping=lesson.points.keys() - {name})
         outlines += _outlines(name, _scope(parse_cell(solutions.get(name, ""))))

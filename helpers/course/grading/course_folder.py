@@ -17,9 +17,8 @@ from alembic.script import ScriptDirectory
 from nbformat import NotebookNode
 from nbgrader import api
 from nbgrader.api import Assignment, BaseCell, Comment, Grade, Gradebook, SubmittedAssignment, SubmittedNotebook
-from nbgrader.converters import GenerateAssignment
 from nbgrader.dbutil import ALEMBIC_DIR
-from nbgrader.preprocessors import SaveAutoGrades, SaveCells
+from nbgrader.preprocessors import SaveAutoGrades
 from sqlalchemy import create_engine
 
 from helpers.course.grading.archive import is_kept, keep
@@ -29,6 +28,7 @@ from helpers.course.grading.storage import write
 from helpers.course.grading.students import Student
 from helpers.course.grading.uploads import SECRET, TIMESTAMP
 from helpers.course.lessons import notebook_path, solutions_folder
+from helpers.course.publishing import generate_assignment
 from helpers.errors import UsageError
 
 COURSE_ID = "decodelab"
@@ -105,13 +105,8 @@ class CourseFolder:
             known = bool(book.update_or_create_assignment(lesson.name).notebooks)
         if known and copy.is_file() and copy.read_bytes() == source.read_bytes():
             return
-        notebook = nbformat.read(source, as_version=4)
-        names = {"assignment": lesson.name, "notebook": lesson.name, "student": ".", "db_url": self._db_url}
-        resources = {"nbgrader": names, "metadata": {"path": str(source.parent)}}
-        steps = GenerateAssignment.preprocessors.default()
         try:
-            for step in steps[: steps.index(SaveCells) + 1]:  # As far as the one that fills the gradebook.
-                notebook, resources = step().preprocess(notebook, resources)
+            generate_assignment(lesson.name, self._db_url)
         except RuntimeError:
             raise UsageError(
                 f"{lesson.name} has gained or lost an exercise since it was graded into {self.root}, and nbgrader "

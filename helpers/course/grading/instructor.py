@@ -9,7 +9,7 @@ from pathlib import Path
 import nbformat
 
 from helpers.course.grading.lesson import Lesson, exercise_of, hidden_line, imported_by, is_demo, is_test
-from helpers.course.lessons import CHECKOUT, lesson_names, notebook_path, solutions_folder
+from helpers.course.lessons import CHECKOUT, lesson_named, lesson_names, notebook_path, solutions_folder
 from helpers.course.publishing import learner_version
 from helpers.errors import UsageError
 
@@ -17,14 +17,10 @@ SEED_FILE = CHECKOUT / ".private" / "seed"
 
 
 def choose_lessons(wanted: Sequence[str]) -> list[str]:
-    """Resolve names such as "02_batching", "02", "2" or "1,2,3". None at all means every lesson."""
-    names, chosen = lesson_names(solutions_folder()), set()
-    for word in (word.strip() for listed in wanted for word in listed.split(",")):
-        found = [name for name in names if word.zfill(2) in (name, name.partition("_")[0])]
-        if not found:
-            raise UsageError(f"There is no lesson {word!r}; choose from {', '.join(names)}.")
-        chosen.update(found)
-    return sorted(chosen or names)
+    """Resolve names such as "02_batching", "02", "2" or "1,2,3b". None at all means every lesson."""
+    words = [word.strip() for listed in wanted for word in listed.split(",")]
+    chosen = {lesson_named(word, solutions_folder()) for word in words}
+    return sorted(chosen) or lesson_names(solutions_folder())
 
 
 def current_lesson(name: str) -> Lesson:

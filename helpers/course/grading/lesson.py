@@ -10,7 +10,8 @@ import nbformat
 from nbformat import NotebookNode
 from nbgrader.utils import is_grade, is_solution
 
-from helpers.course.lessons import RELEASED, notebook_path
+from helpers.course.editions.history import History, Version, edition_of, recorded
+from helpers.course.lessons import RELEASED, lesson_slug, notebook_path
 
 DEMO_TAG = "skip-execution"
 
@@ -46,11 +47,25 @@ class Lesson:
 
     @property
     def checks(self) -> str:
-        return f"helpers.course.checks.{self.name.partition('_')[2]}"
+        return f"helpers.course.checks.{lesson_slug(self.name)}"
 
     @cached_property
     def notebook(self) -> NotebookNode:
         return nbformat.reads(self.text, as_version=4)
+
+    @cached_property
+    def edition(self) -> str:
+        return edition_of(self.notebook.cells)
+
+    @cached_property
+    def versions(self) -> dict[str, Version]:
+        """This edition's version of each cell, by the cell's id."""
+        return {cell.id: Version.of(cell) for cell in self.notebook.cells}
+
+    @cached_property
+    def history(self) -> History:
+        """The earlier editions and this one."""
+        return recorded(self.name).including(self.notebook.cells)
 
     @cached_property
     def points(self) -> dict[str, float]:

@@ -11,6 +11,7 @@ from helpers.errors import UsageError
 
 MAX_NOTEBOOK_BYTES = 32 * 2**20
 MAX_CELLS, MAX_SOURCE = 2000, 2**20
+NO_LESSON = "The notebook is none of this course's lessons; work in the copy that `start` makes."
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +58,7 @@ def _cell(entry: dict[str, Any]) -> Cell:
         source=re.sub(r"\r\n?", "\n", source),
         is_code=entry["cell_type"] == "code",
         is_demo=DEMO_TAG in (metadata.get("tags") or []),
-        id=str(entry.get("id", "")),
+        id=str(entry.get("id") or metadata.get("id", "")),  # Colab may keep the id in the metadata.
         grade_id=str((metadata.get("nbgrader") or {}).get("grade_id", "")),
     )
 
@@ -74,5 +75,5 @@ def recognise(cells: Sequence[Cell], filename: str, lessons: Sequence[Lesson]) -
 
     best = max(lessons, key=evidence)
     if evidence(best) < 0.5:
-        raise UsageError("The notebook is none of this course's lessons; work in the copy that `start` makes.")
+        raise UsageError(NO_LESSON)
     return best

@@ -1,6 +1,7 @@
 """The notebook that is graded: the released one, with the learner's answers and added cells put into it.
 
 Tests, points and metadata all come from the release, so nothing that happened to the learner's copy can change them.
+A notebook of an earlier edition is first laid out as `update` would save it.
 """
 
 import ast
@@ -12,8 +13,12 @@ from contextlib import suppress
 from dataclasses import replace
 
 from nbformat import NotebookNode
-from nbgrader.utils import is_solution
+from nbgrader.utils import compute_checksum, is_solution
 
+from helpers.course.editions.carrying import as_current
+from helpers.course.editions.edits import pieces_of, typed_lines
+from helpers.course.editions.history import History, Version, digests
+from helpers.course.editions.origins import closest
 from helpers.course.grading.lesson import Lesson, exercise_of, grade_id, hidden_line, is_demo, is_test
 from helpers.course.grading.reading import Cell
 from helpers.course.grading.statements import parse_cell
@@ -23,13 +28,14 @@ ADDED = "added-"  # How the ids of the learner's own cells begin.
 
 def rebuild(lesson: Lesson, theirs: Sequence[Cell]) -> tuple[NotebookNode, list[str]]:
     """Return the notebook to run, and a few words on each thing that had to be repaired."""
+    theirs = as_current(lesson, theirs)
     notebook = copy.deepcopy(lesson.notebook)
     ours = notebook.cells
     places = _places(ours, theirs)
     anchors: dict[Cell, int] = {}  # The learner's cells that one of ours stands for, and which.
     repairs = []
     in_demos = [  # An answer's cell may have been merged into a demo.
-        replace(their, source=_added_to_demo(their.source, ours))
+        replace(their, source=_added_to_demo(their.source, lesson))
         for their in theirs
         if their.is_demo and any(map(their.defines, lesson.points))
     ]
@@ -45,17 +51,16 @@ def rebuild(lesson: Lesson, theirs: Sequence[Cell]) -> tuple[NotebookNode, list[
         elif is_solution(cell):
             others = [*in_demos, *(their for their in theirs if not their.is_demo and places[their] is None)]
             others += [their for their in theirs if their.grade_id and their not in copies]
-            anchors |= {their: index for their in copies if their.source.strip() == cell.source.strip()}
-            if answer := _answer(cell, copies, others):
-                if answer.source.strip() != cell.source.strip():  # nbgrader knows an unanswered cell by its checksum.
-                    cell.source = answer.source if cell.cell_type == "code" else _as_text(answer.source)
+            anchors |= {their: index for their in copies if lesson.history.is_blank(their.source)}
+            if answer := _answer(cell, copies, others, lesson.history):
+                _write_answer(cell, answer.source, lesson.history)
                 if answer in copies or not copies:
                     anchors.setdefault(answer, index)
                 if answer not in copies:
                     repairs.append("answer found by its function's name")
                 elif not answer.grade_id:
                     repairs.append("metadata restored")
-    notebook.cells, remarks = _with_added(ours, theirs, anchors)
+    notebook.cells, remarks = _with_added(lesson, ours, theirs, anchors)
     for test in filter(is_test, ours):
         test.source += "\n" + hidden_line(exercise_of(test))
     return notebook, list(dict.fromkeys(repairs + remarks))
@@ -71,16 +76,25 @@ def _places(ours: Sequence[NotebookNode], theirs: Sequence[Cell]) -> dict[Cell, 
     }
 
 
-def _answer(blank: NotebookNode, copies: list[Cell], others: list[Cell]) -> Cell | None:
+def _answer(blank: NotebookNode, copies: list[Cell], others: list[Cell], history: History) -> Cell | None:
     """The last written definition in the answer's own cell or its copies, or failing that, anywhere."""
-    written = [cell for cell in (*others, *copies) if blank.source.strip() not in cell.source]
+    written = [cell for cell in (*others, *copies) if not history.blank_in(cell.source, blank.id)]
     defining = [cell for cell in written if cell.defines(re.escape(str(grade_id(blank))))]
-    candidates = defining or [cell for cell in copies if cell.source.strip() != blank.source.strip()] or copies
+    candidates = defining or [cell for cell in copies if not history.is_blank(cell.source)] or copies
     return candidates[-1] if candidates else None
 
 
+def _write_answer(cell: NotebookNode, answer: str, history: History) -> None:
+    """nbgrader knows an unanswered cell by its checksum, so an earlier edition's blank gets a checksum of its own."""
+    if answer.strip() == cell.source.strip():
+        return
+    cell.source = answer if cell.cell_type == "code" else _as_text(answer)
+    if history.is_blank(answer):
+        cell.metadata.nbgrader.checksum = compute_checksum(cell)
+
+
 def _with_added(
-    ours: list[NotebookNode], theirs: Sequence[Cell], anchors: dict[Cell, int]
+    lesson: Lesson, ours: list[NotebookNode], theirs: Sequence[Cell], anchors: dict[Cell, int]
 ) -> tuple[list[NotebookNode], list[str]]:
     """Put the learner's other code and cells where they stood among the lesson's. Return the cells, and remarks."""
     before: dict[int, list[NotebookNode]] = defaultdict(list)
@@ -103,7 +117,7 @@ def _with_added(
             remarks += ["code added to a test cell kept"] if above or below else []
         elif began_as_demo:
             after[place] += [] if own else [_text_cell(cell.source, str(number))]
-            if definitions := _added_to_demo(cell.source, ours):
+            if definitions := _added_to_demo(cell.source, lesson):
                 after[place].append(_code_cell(definitions, f"{number}-definitions"))
                 remarks.append("import or definition in a demo cell kept")
         elif cell.source.strip():  # A cell of the learner's own, or a given one that was edited, such as the set-up.
@@ -122,11 +136,25 @@ def _around_test(source: str, exercise: str) -> tuple[str, str]:
     return code(above), code("".join(rest))
 
 
-def _added_to_demo(source: str, ours: Sequence[NotebookNode]) -> str:
-    """The imports, functions and classes that no demo of the lesson has. The rest of a demo needs a real model."""
+def _added_to_demo(source: str, lesson: Lesson) -> str:
+    """The imports, functions and classes that the learner added. The rest of a demo needs a real model."""
     typed = _definitions(source)
-    given = {key for demo in filter(is_demo, ours) for key in _definitions(demo.source)} if typed else set()
-    return "\n".join(text for key, text in typed.items() if key not in given)
+    demos = [version for version in lesson.history.versions if version.kind == "demo"]
+    if typed and demos:
+        given = _given_definitions(source, closest(digests(source), demos), lesson)
+        typed = {key: text for key, text in typed.items() if key not in given}
+    return "\n".join(typed.values())
+
+
+def _given_definitions(source: str, demo: Version, lesson: Lesson) -> set[str]:
+    """The keys of the definitions that we put in a demo. Of an earlier edition's demo, only the lines are known."""
+    typed = typed_lines(source, demo, lesson.history)
+    lines = [line for number, line in enumerate(source.split("\n")) if number not in typed]
+    names = re.findall(r"^(?:def|class) (\w+)", "\n".join(lines), re.MULTILINE)
+    pieces = [piece.source for piece in pieces_of(source, demo, lesson.history) if not piece.is_theirs]
+    if demo == lesson.versions.get(demo.id):
+        pieces += [cell.source for cell in lesson.notebook.cells if cell.id == demo.id]
+    return {*names, *(key for piece in pieces for key in _definitions(piece))}
 
 
 def _definitions(source: str) -> dict[str, str]:

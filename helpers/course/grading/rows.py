@@ -13,6 +13,7 @@ from helpers.course.grading.records import Record, Records
 from helpers.course.grading.scoring import Mark
 from helpers.course.grading.seating import Seating
 from helpers.course.grading.students import Student
+from helpers.course.lessons import lesson_number
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,8 @@ class Row:
             return max(reversed(self._unreadable), key=lambda one: bool(one.digest)).problem
         if self._misdirected:
             wrong = self._misdirected[-1]
-            return f"{wrong.filename} is lesson {wrong.lesson[:2]}; hand in the notebook of lesson {self.lesson[:2]}."
+            found, wanted = lesson_number(wrong.lesson), lesson_number(self.lesson)
+            return f"{wrong.filename} is lesson {found}; hand in the notebook of lesson {wanted}."
         return "Nothing was handed in."
 
     @property

@@ -6,10 +6,11 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from helpers.course.lessons import lesson_names
+from helpers.course.editions.history import digests, recorded
+from helpers.course.lessons import lesson_names, lesson_number, notebook_path
 from helpers.course.notebook import advice
 from helpers.course.notebook.names import COMPREHENSIONS
-from helpers.course.notebook.outline import Cell, Outline, read_cells
+from helpers.course.notebook.outline import Cell, Outline, read_cells, stamp_of
 from helpers.course.notice import Notice
 
 
@@ -30,6 +31,7 @@ class Guide:
         self.lesson: str | None = None  # The setup cell tells it.
         self._running: tuple[str | None, str] = (None, "")  # The cell's id and code.
         self._without_model: set[str] = set()  # The ids of the cells whose last run could not load a model.
+        self._has_run: set[tuple[str, ...]] = set()  # The digests of each cell that has run.
         self._skipped = False
 
         # IPython keeps one handler, and Colab has one of its own.
@@ -47,6 +49,7 @@ class Guide:
 
     def _before_cell(self, info: Any) -> None:
         self._running = getattr(info, "cell_id", None), info.raw_cell
+        self._has_run.add(digests(info.raw_cell))
 
     def _after_cell(self, result: Any) -> None:
         if self._skipped:
@@ -110,11 +113,27 @@ class Guide:
     def _outline(self) -> Outline:
         """Until the setup cell has run, go by the cells' ids, which begin with their lesson's number."""
         numbers = {cell_id.partition("-")[0] for cell_id in (self._running[0] or "", *_saved_cells())}
-        lesson = self.lesson or next((name for name in lesson_names() if name.partition("_")[0] in numbers), None)
-        return Outline.of(lesson) if lesson else Outline([])
+        lesson = self.lesson or next((name for name in lesson_names() if lesson_number(name) in numbers), None)
+        if lesson is None:
+            return Outline([])
+        if _saved_cells() and stamp_of(_saved_path()) != stamp_of(notebook_path(lesson)):
+            return Outline.of_saved(_saved_path(), lesson)
+        outline = Outline.of(lesson)
+        return Outline([]) if self._ran_earlier_edition(lesson, outline) else outline
+
+    def _ran_earlier_edition(self, lesson: str, outline: Outline) -> bool:
+        """If so, the advice could name a cell or a heading that the open notebook lacks."""
+        earlier = {version.lines for version in recorded(lesson).versions if version.kind in ("code", "demo")}
+        earlier -= {digests(cell.source) for cell in outline.cells}
+        # One line is no evidence, since the learner may have typed the same line.
+        return any(len(lines) > 1 for lines in earlier & self._has_run)
+
+
+def _saved_path() -> Path:
+    """The notebook that Jupyter started this kernel for. Other editors don't name one."""
+    return Path(os.environ.get("JPY_SESSION_NAME", ""))
 
 
 def _saved_cells() -> dict[str, str]:
-    """The code, by cell id, of the notebook that Jupyter started this kernel for. Other editors don't name one."""
-    path = Path(os.environ.get("JPY_SESSION_NAME", ""))
-    return {cell.get("id", ""): cell["source"] for cell in read_cells(path)}
+    """The saved notebook's code, by cell id."""
+    return {cell.get("id", ""): cell["source"] for cell in read_cells(_saved_path())}

@@ -3,10 +3,11 @@
 import json
 import re
 from collections.abc import Collection, Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from helpers.course.editions.history import STAMP
 from helpers.course.lessons import notebook_path
 from helpers.course.notebook.names import Names
 
@@ -32,17 +33,35 @@ class Outline:
     @classmethod
     def of(cls, lesson: str) -> Self:
         """The lesson as the learner was given it."""
+        return cls._of_cells(read_cells(notebook_path(lesson)))
+
+    @classmethod
+    def of_saved(cls, path: Path, lesson: str) -> Self:
+        """The learner's own notebook, which may be of another edition. Each answer is shown as the lesson's blank."""
+        blanks = {cell.exercise: cell for cell in cls.of(lesson).cells if cell.exercise}
+        cells, answered = [], set()
+        for cell in cls._of_cells(read_cells(path)).cells:
+            if cell.exercise in blanks and cell.exercise not in answered:
+                blank = blanks[cell.exercise]
+                cells.append(replace(cell, source=blank.source, names=blank.names))
+                answered.add(cell.exercise)
+            elif not cell.exercise:
+                cells.append(cell)
+        return cls(cells)
+
+    @classmethod
+    def _of_cells(cls, saved: list[dict[str, Any]]) -> Self:
         cells, heading = [], ""
-        for cell in read_cells(notebook_path(lesson)):
-            source, metadata = cell["source"], cell["metadata"]
-            if cell["cell_type"] == "markdown":
+        for cell in saved:
+            source, metadata = cell["source"], cell.get("metadata") or {}
+            if cell.get("cell_type") == "markdown":
                 prose = re.sub(r"```.*?```", "", source, flags=re.DOTALL)
                 heading = [heading, *re.findall(r"^#+ (.+)", prose, flags=re.MULTILINE)][-1].replace("`", "")
-            elif cell["cell_type"] == "code":
+            elif cell.get("cell_type") == "code":
                 grading = metadata.get("nbgrader", {})
-                exercise = grading["grade_id"] if grading.get("solution") else None
+                exercise = grading.get("grade_id") if grading.get("solution") else None
                 is_demo = "skip-execution" in metadata.get("tags", [])
-                cells.append(Cell(cell["id"], source, heading, exercise, is_demo, Names.of(source)))
+                cells.append(Cell(cell.get("id", ""), source, heading, exercise, is_demo, Names.of(source)))
         return cls(cells)
 
     def find(self, cell_id: str | None, source: str) -> Cell | None:
@@ -65,6 +84,14 @@ class Outline:
                 found.add(cell)
                 pending += [(needed, cell) for needed in cell.names.needed]
         return [cell for cell in self.cells if cell in found]
+
+
+def stamp_of(path: Path) -> str | None:
+    """The edition that a notebook says it is of. The first editions don't say."""
+    try:
+        return json.loads(path.read_bytes())["metadata"][STAMP]
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
 
 
 def read_cells(path: Path) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from helpers.course.grading.lesson import Lesson, grade_id
+from helpers.course.grading.lesson import Lesson
 from helpers.course.grading.reading import MAX_NOTEBOOK_BYTES, Cell, read_cells, recognise
 from helpers.course.lessons import START_PAGE
 from helpers.errors import UsageError
@@ -76,10 +76,8 @@ def _read(path: Path) -> bytes:
 
 
 def _answer_count(lesson: Lesson, cells: Sequence[Cell]) -> int:
-    blanks = {grade_id(cell): cell.source.strip() for cell in lesson.notebook.cells}
-    return sum(
-        any(cell.defines(name) and cell.source.strip() != blanks.get(name) for cell in cells) for name in lesson.points
-    )
+    written = [cell for cell in cells if not lesson.history.is_blank(cell.source)]
+    return sum(any(cell.defines(name) for cell in written) for name in lesson.points)
 
 
 def _copy_number(path: Path) -> int:

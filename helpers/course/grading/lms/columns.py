@@ -11,9 +11,11 @@ from helpers.course.grading.class_list import ClassList
 from helpers.course.grading.instructor import choose_lessons
 from helpers.course.grading.lesson import Lesson
 from helpers.course.grading.records import PlatformSettings
+from helpers.course.lessons import is_called
 from helpers.errors import UsageError
 
 FILLER_WORDS = {"the", "lesson", "lab", "homework", "hw", "assignment", "week", "notebook", "decodelab"}
+NUMBERED = r"(?:Assignment: )?(?:decodelab|lesson|decodelab lesson) (\d+[a-z]?)"
 DECORATION = r" \((\d+|Real)\)$"  # Canvas adds the assignment's id to its title, and Moodle the kind of value.
 
 
@@ -91,14 +93,14 @@ def _candidates(export: ClassList, settings: PlatformSettings, lesson: Lesson) -
 def _names(heading: str, lesson: Lesson) -> bool:
     """Whether a heading is the lesson's title, or `Lesson N`. `Homework 1` may be any lesson, and so is neither."""
     title = re.sub(DECORATION, "", heading)
-    if numbered := re.fullmatch(r"(?:Assignment: )?(?:decodelab|lesson|decodelab lesson) (\d+)", title, re.IGNORECASE):
-        return numbered[1].zfill(2) == lesson.name.partition("_")[0]
+    if numbered := re.fullmatch(NUMBERED, title, re.IGNORECASE):
+        return is_called(lesson.name, numbered[1])
     return bool(_words(title)) and _words(title) in (_words(lesson.name), _words(Entry.of(lesson).title))
 
 
 def _words(text: str) -> list[str]:
     words = re.findall(r"[^\W_]+", text.casefold())
-    return [word for word in words if word not in FILLER_WORDS and not re.fullmatch(r"(hw|lab)?\d+", word)]
+    return [word for word in words if word not in FILLER_WORDS and not re.fullmatch(r"(hw|lab)?\d+[a-z]?", word)]
 
 
 def _max_score(lesson: Lesson) -> float:
