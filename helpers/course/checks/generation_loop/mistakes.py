@@ -27,15 +27,15 @@ for_next_token_logits = Mistakes()
 
 @for_next_token_logits("every position")
 def _every_position(model: Any, ids: list[int]) -> Tensor:
-    """Your result has a row of logits for each position. Only the last row predicts a new token. The others predict
-    tokens of the prompt, and decoding them gives the word salad that opened this lesson."""
+    """Your result has a row of logits for each position. Only the last row predicts a new token. The other rows predict
+    tokens of the prompt, and decoding them gives the nonsense that opened this lesson."""
     return all_logits(model, ids)
 
 
 @for_next_token_logits("first position")
 def _first_position(model: Any, ids: list[int]) -> Tensor:
-    """Your logits are those of position 0, which has seen only the first token. Every chat prompt starts with the same
-    token, so the model would give the same answer to every question."""
+    """You returned row 0 of the logits, and that row has seen only the first token. Every chat prompt starts with the
+    same token, so the model would give the same answer to every question."""
     return all_logits(model, ids)[0]
 
 
@@ -76,8 +76,8 @@ def _context_lost(model: Any, prompt: list[int], max_new_tokens: int) -> list[in
 
 @for_greedy_generate("prompt counted against the limit")
 def _total_length(model: Any, prompt: list[int], max_new_tokens: int) -> list[int]:
-    """Your limit is on the prompt and the reply together, and should be on the reply. A long prompt would get no
-    reply."""
+    """Your limit counts the prompt and the reply together. It should count only the reply. Otherwise a long prompt
+    would get no reply."""
     return greedy_generate(model, prompt, max_new_tokens - len(prompt))
 
 
@@ -88,22 +88,22 @@ for_to_probabilities = Mistakes()
 
 @for_to_probabilities("temperature after softmax")
 def _after_softmax(logits: Tensor, temperature: float) -> Tensor:
-    """Your result is the probabilities divided by the temperature. Their proportions don't change, so sampling would
+    """You divide the probabilities by the temperature. That leaves their proportions as they were, so sampling would
     ignore the temperature. Divide the logits, and then take softmax."""
     return logits.softmax(-1) / temperature if temperature else to_probabilities(logits, 0)
 
 
 @for_to_probabilities("division by zero")
 def _by_zero(logits: Tensor, temperature: float) -> Tensor:
-    """At temperature 0 your result is NaN, which is what softmax makes of logits divided by 0. Callers ask for greedy
-    decoding with temperature 0, so that case needs a branch of its own."""
+    """At temperature 0 you divide the logits by 0, and softmax turns the result into NaN (not a number). Temperature 0
+    means greedy decoding, so that case needs a branch of its own."""
     return (logits / temperature).softmax(-1)
 
 
 @for_to_probabilities("exp overflows")
 def _overflow(logits: Tensor, temperature: float) -> Tensor:
-    """Large logits give NaN. In fp32, `exp` overflows above 88, which real logits pass at a low temperature. Subtract
-    each row's largest logit first, as `torch.softmax` does."""
+    """Your result is NaN (not a number) when the logits are large. `exp` overflows to infinity above about 88, and real
+    logits exceed 88 at a low temperature. Subtract each row's largest logit first, as `torch.softmax` does."""
     weights = (logits / temperature).exp()
     return weights / weights.sum(-1, keepdim=True) if temperature else to_probabilities(logits, 0)
 
@@ -115,8 +115,8 @@ for_keep_top_k = Mistakes()
 
 @for_keep_top_k("zero for minus infinity")
 def _zeroed(logits: Tensor, k: int) -> Tensor:
-    """The tokens that you rule out get a logit of 0. That is an ordinary score, better than any negative one, so the
-    model could still say them. Only minus infinity becomes a probability of 0."""
+    """The tokens that you rule out get a logit of 0. But 0 is an ordinary logit, higher than any negative one, so those
+    tokens could still be drawn. Only minus infinity becomes a probability of 0."""
     return keep_top_k(logits, k).nan_to_num(neginf=0.0)
 
 
@@ -129,8 +129,8 @@ def _winners_only(logits: Tensor, k: int) -> Tensor:
 
 @for_keep_top_k("order taken for rank")
 def _order_for_rank(logits: Tensor, k: int) -> Tensor:
-    """You keep k tokens, but not the best: the sort order is used as if it gave each token's rank. `argsort` says which
-    token comes in each place. A second `argsort` says in which place each token comes."""
+    """You keep k tokens, but they are not the best k. The result of `argsort` is used as if it held each token's rank,
+    but it holds the token ids, in sorted order. A second `argsort`, applied to that result, gives each token's rank."""
     return logits.masked_fill(logits.argsort(descending=True) >= k, -math.inf)
 
 
@@ -141,8 +141,8 @@ for_keep_top_p = Mistakes()
 
 @for_keep_top_p("crossing token dropped")
 def _crossing_dropped(logits: Tensor, p: float) -> Tensor:
-    """The token that takes the total past p is ruled out, so the rest add up to less than p. When the model is sure of
-    one token, nothing is left and sampling crashes. Test the total before each token."""
+    """You rule out the token that takes the total past p, so the kept tokens add up to less than p. If the best token
+    alone exceeds p, no token is left and sampling crashes. Test the total before each token."""
     probs, order = logits.softmax(-1).sort(descending=True)
     surplus = probs.cumsum(-1) > p
     return logits.masked_fill(surplus.scatter(-1, order, surplus), -math.inf)
@@ -150,29 +150,31 @@ def _crossing_dropped(logits: Tensor, p: float) -> Tensor:
 
 @for_keep_top_p("crossing token dropped, unless it is the best")
 def _crossing_dropped_but_best(logits: Tensor, p: float) -> Tensor:
-    """The best token always stays, but any other token that takes the total past p is ruled out. The rest then add up
-    to less than p, so replies vary less than the caller asked. Test the total before each token."""
+    """You always keep the best token, but you rule out any other token that takes the total past p. The kept tokens
+    then add up to less than p, so replies vary less than the caller asked. Test the total before each token."""
     return _crossing_dropped.function(logits, p).maximum(keep_top_k(logits, 1))
 
 
 @for_keep_top_p("left in sorted order")
 def _left_sorted(logits: Tensor, p: float) -> Tensor:
-    """The right scores survive, but in sorted order. A token's id is its place in the row, so a real model would say
-    only the first few ids. Undo the sort."""
+    """You keep the right logits, but you return them in sorted order. A token's id is its place in the row, so only the
+    first few ids could ever be drawn. Undo the sort."""
     return keep_top_p(logits, p).sort(descending=True).values
 
 
 @for_keep_top_p("sorted mask on unsorted logits")
 def _mask_misplaced(logits: Tensor, p: float) -> Tensor:
-    """The right number of tokens survive, but they are simply the first ids. The mask is still in sorted order, and the
-    logits are not. `scatter` returns a copy of the mask in the original order."""
+    """You keep the right number of tokens, but they are simply the first ids. Your decisions about which tokens to keep
+    are in sorted order, and the logits are in their original order. `scatter` can put the decisions back in the
+    original order."""
     return logits.masked_fill(keep_top_p(logits, p).sort(descending=True).values.isinf(), -math.inf)
 
 
 @for_keep_top_p("sorted twice")
 def _gathered(logits: Tensor, p: float) -> Tensor:
-    """The right number of tokens survive, but the sort is applied to the mask again where it should be undone, so the
-    best token may be ruled out. `gather` and indexing apply an order, and `scatter` undoes it."""
+    """You keep the right number of tokens, but the wrong ones. Your decisions about which tokens to keep are reordered
+    by the sort a second time, when the sort should be undone. `gather` and indexing apply an order, and `scatter`
+    undoes it."""
     ranked, order = keep_top_p(logits, p).isinf().sort().values, logits.argsort(descending=True)
     return logits.masked_fill(ranked.gather(-1, order), -math.inf)
 
@@ -193,16 +195,17 @@ def _end_kept(model: Any, prompt: list[int], limit: int, stop_ids: set[int], cho
 
 @for_generate_until("cut afterwards")
 def _cut_afterwards(model: Any, prompt: list[int], limit: int, stop_ids: set[int], choose: Choose) -> Any:
-    """The reply is right, but the model runs on to the limit after the end token. A one-word answer would take as long
-    as an essay."""
+    """The reply is right, but your loop goes on running the model after the end token, up to the limit. A one-word
+    answer would take as long as an essay."""
     said, _ = generate_until(model, prompt, limit, set(), choose)
     return next(((said[:step], "stop") for step, token in enumerate(said) if token in stop_ids), (said, "length"))
 
 
 @for_generate_until("one token past the limit")
 def _past_the_limit(model: Any, prompt: list[int], limit: int, stop_ids: set[int], choose: Choose) -> Any:
-    """One more token is chosen after the limit is reached. That wastes a forward pass, and if it gives an end token,
-    your reason is "stop" where "length" is due. Test the limit before you run the model."""
+    """Your loop chooses one more token after it has reached the limit. That wastes a forward pass. If the extra token
+    is an end token, you also return "stop" when the reason should be "length". Test the limit before you run the
+    model."""
     reply, reason = generate_until(model, prompt, limit + 1, stop_ids, choose)
     return reply[:limit], reason
 
@@ -229,15 +232,16 @@ def _stop_kept(text: str, stops: list[str]) -> tuple[str, bool]:
 
 @for_cut_at_stop("first in the list, not first in the text")
 def _list_order(text: str, stops: list[str]) -> tuple[str, bool]:
-    """Your cut is at the first stop string of the list that occurs. When another stop string occurs earlier in the
-    text, the user sees it, and the text that follows it."""
+    """You go through the list, and cut at the first stop string that occurs. Another stop string can occur earlier in
+    the text, and the user would then see it. Cut at the stop string that starts earliest in the text."""
     return cut_at_stop(text, [stop for stop in stops if stop in text][:1])
 
 
 @for_cut_at_stop("cut once for each stop string")
 def _cut_in_turn(text: str, stops: list[str]) -> tuple[str, bool]:
-    """Each stop string is sought in the text that the last cut left. A cut can go through the middle of a stop string
-    that starts earlier, and the user then sees its first half. Search the whole text for each."""
+    """You search for each stop string in the text that the previous cut left. That cut can go through the middle of a
+    stop string that starts earlier, and the user then sees its first half. Search the whole text for every stop
+    string."""
     before = text
     for stop in stops:
         before = before.partition(stop)[0]
@@ -266,6 +270,6 @@ def _shortest_held(text: str, stops: list[str]) -> str:
 
 @for_safe_to_show("only the first stop string that fits")
 def _first_fit(text: str, stops: list[str]) -> str:
-    """You hold back what the first stop string that fits needs. A later stop string in the list can need more, and its
-    start would reach the screen."""
+    """You stop searching at the first stop string whose start matches an ending of the text. A later stop string in the
+    list can match a longer ending, and part of that ending would reach the screen."""
     return next((shown for stop in stops if (shown := safe_to_show(text, [stop])) != text), text)
