@@ -101,7 +101,7 @@ def _observe_positions(answer: Callable[..., Any], mask: Tensor) -> list[list[An
     positions = require_tensor(answer(mask.clone()), mask.shape)
     _require_indices(positions, "positions")
     outside = positions[(mask == 0) & ((positions < 0) | (positions >= mask.shape[-1]))].tolist()
-    require(not outside, f"Padding has the position {outside[:1]}. GPT-2's table has no such row, and would crash.")
+    require(not outside, f"Padding has the position {outside[:1]}. GPT-2 has no such position, and would crash.")
     rows = zip(positions.tolist(), mask.tolist(), strict=True)
     return [[position if real else ANY for position, real in zip(*row, strict=True)] for row in rows]
 

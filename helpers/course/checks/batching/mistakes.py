@@ -25,22 +25,22 @@ for_choose_pad_id = Mistakes()
 
 @for_choose_pad_id("id 0 taken for missing")
 def _zero_is_false(tokenizer: Any, vocab_size: int) -> int:
-    """A pad token whose id is 0 is passed over. 0 is a valid id, and Gemma pads with it. Python takes 0 for false, so
-    test with `is not None`."""
+    """You skip a pad token whose id is 0. But 0 is a valid id, and the model Gemma pads with it. Python treats 0 as
+    false, so test with `is not None`."""
     return choose_pad_id(SpecialIds(tokenizer.pad_token_id or None, tokenizer.eos_token_id), vocab_size)
 
 
 @for_choose_pad_id("id past the embedding")
 def _past_embedding(tokenizer: Any, vocab_size: int) -> int:
-    """You accept an id equal to `vocab_size`, and the embedding's last row is `vocab_size - 1`. A pad token that was
-    added to the tokenizer has just that id, and the first padded batch would crash."""
+    """You accept an id equal to `vocab_size`, but the embedding's last row is `vocab_size - 1`. A pad token that was
+    added to the tokenizer gets exactly that id, and the first padded batch would crash."""
     return choose_pad_id(tokenizer, vocab_size + 1)
 
 
 @for_choose_pad_id("tokenizer changed")
 def _tokenizer_changed(tokenizer: Any, vocab_size: int) -> int:
-    """The caller's tokenizer now pads with its end token. If the caller goes on to train with it, every end token is
-    ignored as padding, and the model unlearns how to stop."""
+    """You changed the caller's tokenizer, which now pads with its end token. If the caller trains a model with that
+    tokenizer, every end token can be ignored as padding, and the model forgets how to stop."""
     pad_id = choose_pad_id(tokenizer, vocab_size)
     if tokenizer.pad_token_id is None:
         tokenizer.pad_token_id = tokenizer.eos_token_id
@@ -49,8 +49,8 @@ def _tokenizer_changed(tokenizer: Any, vocab_size: int) -> int:
 
 @for_choose_pad_id("end token's id not tested")
 def _end_trusted(tokenizer: Any, vocab_size: int) -> int:
-    """The end token's id is returned even if it is not below `vocab_size`. An end token can be added to a tokenizer
-    too, and the first padded batch would crash."""
+    """You return the end token's id even when it is not below `vocab_size`. Like a pad token, an end token may have
+    been added to the tokenizer and not to the embedding. The first padded batch would then crash."""
     pad = tokenizer.pad_token_id
     return pad if pad is not None and pad < vocab_size else tokenizer.eos_token_id or 0
 
@@ -70,8 +70,8 @@ def _on_the_right(prompts: list[list[int]], pad_id: int) -> Any:
 
 @for_left_pad("mask guessed from the ids")
 def _mask_from_ids(prompts: list[list[int]], pad_id: int) -> Any:
-    """Your mask hides every token that equals the pad id, and some of those tokens are real. SmolLM2 pads with the
-    token that ends a turn, so it would not see where any message ends. Build the mask from the lengths."""
+    """Your mask hides every token that equals the pad id, but some of those tokens are real. SmolLM2 pads with its end
+    token, so the model would not see where any message ends. Build the mask from the prompts' lengths."""
     ids, _ = left_pad(prompts, pad_id)
     return ids, (ids != pad_id).long()
 
@@ -122,15 +122,17 @@ def _no_mask(model: Any, ids: Tensor, mask: Tensor) -> Tensor:
 
 @for_batch_logits("positions not passed")
 def _no_positions(model: Any, ids: Tensor, mask: Tensor) -> Tensor:
-    """The positions are the columns' numbers, as they are when the model gets no `position_ids`. Llama uses only the
-    distances between positions, and hides this bug. GPT-2 answers differently in a batch than alone."""
+    """Your logits are those that the model gives without `position_ids`, when it uses the column numbers as positions.
+    Llama hides this bug, because it uses only the distances between positions. GPT-2 answers differently in a batch
+    than alone."""
     return model(ids, attention_mask=mask).logits[:, -1]
 
 
 @for_batch_logits("column found by length")
 def _column_by_length(model: Any, ids: Tensor, mask: Tensor) -> Tensor:
-    """Each row's logits come from the column at its length minus 1, which suits padding on the right. Here every prompt
-    ends in the last column, so a short prompt would be continued from its middle or its padding."""
+    """You read each row's logits from the column at its length minus 1. That is right for padding on the right. With
+    padding on the left, every prompt ends in the last column, so you would continue a short prompt from its middle or
+    from its padding."""
     logits = model(ids, attention_mask=mask, position_ids=position_ids(mask)).logits
     return logits[torch.arange(len(ids)), mask.sum(-1) - 1]
 
@@ -175,16 +177,16 @@ def _forgotten(model: Any, ids: Tensor, mask: Tensor, limit: int, stop_ids: set[
 
 @for_greedy_batch("end token replaced by padding")
 def _end_replaced(model: Any, ids: Tensor, mask: Tensor, limit: int, stop_ids: set[int], pad_id: int) -> Tensor:
-    """Padding takes the place of each row's end token. Nothing would show where a reply ends, since the pad id can be a
-    real token. Write the token first, and then mark the row as finished."""
+    """You write padding in place of each row's end token. The pad id can also be a real token, so nothing would show
+    where a reply ends. Write the end token first, and then mark the row as finished."""
     reply = greedy_batch(model, ids, mask, limit, stop_ids, pad_id)[:, ids.shape[1] :]
     return torch.cat([ids, reply.masked_fill(among(reply, stop_ids), pad_id)], dim=1)
 
 
 @for_greedy_batch("never stops")
 def _never_stops(model: Any, ids: Tensor, mask: Tensor, limit: int, stop_ids: set[int], pad_id: int) -> Tensor:
-    """No stop id is ever noticed, so every row runs to the limit. One common cause: `token in stop_ids` is always False
-    if the token is a tensor, because a set finds tensors by identity."""
+    """Your loop never notices a stop id, so every row runs to the limit. One common cause: `token in stop_ids` is
+    always False if `token` is a tensor. Convert it with `int`, or use `torch.isin`."""
     return greedy_batch(model, ids, mask, limit, set(), pad_id)
 
 
@@ -209,16 +211,16 @@ def _filtered(output: Tensor, width: int, stop_ids: set[int]) -> list[list[int]]
 
 @for_cut_replies("first in the set, not first in the row")
 def _set_order(output: Tensor, width: int, stop_ids: set[int]) -> list[list[int]]:
-    """Your cut is at the first stop id of the set that occurs, even if another comes earlier in the row. That earlier
-    end token stays in the reply."""
+    """You go through the set, and cut at the first stop id that occurs. Another stop id can come earlier in the row,
+    and it then stays in the reply. Cut at the earliest stop id in the row."""
     rows = output[:, width:].tolist()
     return [row[: next((row.index(stop) for stop in stop_ids if stop in row), len(row))] for row in rows]
 
 
 @for_cut_replies("never cut")
 def _never_cut(output: Tensor, width: int, stop_ids: set[int]) -> list[list[int]]:
-    """No stop id is ever noticed, so every reply keeps its end token and its padding. One common cause: `token in
-    stop_ids` is always False if the token is a tensor, because a set finds tensors by identity."""
+    """You never notice a stop id, so every reply keeps its end token and its padding. One common cause: `token in
+    stop_ids` is always False if `token` is a tensor. Convert the row with `tolist` first."""
     return cut_replies(output, width, set())
 
 
@@ -233,19 +235,20 @@ def _chunks(order: list[int], size: int) -> list[list[int]]:
 
 @for_bucket_by_length("not sorted")
 def _as_they_came(lengths: list[int], batch_size: int) -> list[list[int]]:
-    """The prompts are batched in the order in which they came. Each short prompt is padded to its longest neighbour."""
+    """You batch the prompts in their original order. A short prompt is then padded to the length of the longest prompt
+    in its batch, which wastes work."""
     return _chunks(list(range(len(lengths))), batch_size)
 
 
 @for_bucket_by_length("shortest first")
 def _shortest_first(lengths: list[int], batch_size: int) -> list[list[int]]:
-    """The shortest prompts come first. If the longest batch doesn't fit in memory, you would find out at the very
-    end."""
+    """The shortest prompts come first. If the longest batch doesn't fit in memory, you would find out only at the end
+    of the job."""
     return _chunks(sorted(range(len(lengths)), key=lengths.__getitem__), batch_size)
 
 
 @for_bucket_by_length("equal lengths confused")
 def _looked_up(lengths: list[int], batch_size: int) -> list[list[int]]:
-    """Prompts of equal length all get the first one's index, as they do from `lengths.index`. That prompt would be
-    answered twice, and the others never. Sort the indices themselves."""
+    """Prompts of equal length all get the index of the first such prompt, as they do from `lengths.index`. That prompt
+    would be answered more than once, and the others never. Sort the indices themselves."""
     return _chunks([lengths.index(length) for length in sorted(lengths, reverse=True)], batch_size)
