@@ -159,9 +159,11 @@ def _observe_fit(answer: Callable[..., Any], messages: Messages, budget: int) ->
     try:
         result = answer(messages, budget, count_words)
     except ValueError:
-        require(least > budget, f"It raised ValueError, though the messages that must stay fit: they count {least}.")
+        require(
+            least > budget, f"It raised ValueError, though the messages that must stay fit: their count is {least}."
+        )
         return "raises ValueError"
-    require(least <= budget, f"It should raise ValueError: the messages that must stay count {least}.")
+    require(least <= budget, f"It should raise ValueError: the messages that must stay have a count of {least}.")
     return result
 
 
@@ -185,7 +187,7 @@ FIT_TURNS = Exercise(
     draws=32,
     run=_observe_fit,
     shown=lambda messages, budget: {"messages": messages, "budget": budget, "count(messages)": count_words(messages)},
-    note="(Here `count` charges 1 a word, 1 a message, and 2 for the generation prompt.)",
+    note="(Here `count` gives 1 for each word, 1 for each message, and 2 for the generation prompt.)",
     mistakes=mistakes.for_fit_turns,
 )
 

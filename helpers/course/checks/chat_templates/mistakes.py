@@ -40,15 +40,15 @@ def _prompt_closed(messages: Messages, add_generation_prompt: bool) -> str:
 
 @for_render_headers("no BOS")
 def _no_bos(messages: Messages, add_generation_prompt: bool) -> str:
-    """The text must open with <|begin_of_text|>. Every text that Llama was trained on did, and its replies are worse
-    without that token."""
+    """The text must open with <|begin_of_text|>. Every text in Llama's training started with that token, and Llama's
+    replies are worse without it."""
     return render_headers(messages, add_generation_prompt).removeprefix(BOS)
 
 
 @for_render_headers("content not stripped")
 def _unstripped(messages: Messages, add_generation_prompt: bool) -> str:
-    """The whitespace around a message's content stays, and Llama's template strips it. A stray newline from a text box
-    would give tokens that the model never saw in that place."""
+    """You keep the whitespace around a message's content, but Llama's template strips it. A stray newline from a text
+    box would give tokens that the model never saw in that place."""
     turns = "".join(f"{header(message['role'])}{message['content']}{EOT}" for message in messages)
     return BOS + turns + header("assistant") * add_generation_prompt
 
@@ -67,14 +67,14 @@ def _two_bos(tokenizer: Any, text: str) -> list[int]:
 
 @for_encode_once("BOS never added")
 def _never_added(tokenizer: Any, text: str) -> list[int]:
-    """Your ids never gain a BOS. That is right for a rendered template, but plain text has no BOS of its own, and Llama
-    needs one."""
+    """You never let the tokenizer add a BOS. That is right for a rendered chat. But a plain prompt has no BOS of its
+    own, and Llama needs one."""
     return encode_with_controls(tokenizer, text)
 
 
 @for_encode_once("BOS forced on every model")
 def _forced(tokenizer: Any, text: str) -> list[int]:
-    """You add a BOS whenever the tokenizer names one. GPT-2 and SmolLM2 both name a BOS, and their tokenizers don't put
+    """You add a BOS whenever the tokenizer has one. GPT-2 and SmolLM2 both have a BOS, but their tokenizers don't put
     it before a text. Let the tokenizer decide."""
     ids = encode_with_controls(tokenizer, text)
     return ids if tokenizer.bos_token_id in (None, ids[0]) else [tokenizer.bos_token_id, *ids]
@@ -82,8 +82,8 @@ def _forced(tokenizer: Any, text: str) -> list[int]:
 
 @for_encode_once("first token dropped blindly")
 def _dropped_blindly(tokenizer: Any, text: str) -> list[int]:
-    """Whenever the text starts with a BOS, one BOS is removed. If the tokenizer adds none, that was the only one.
-    SmolLM2's BOS is <|im_start|>, so its first message would lose its opening."""
+    """You remove one BOS whenever the text starts with a BOS. If the tokenizer adds none, you have removed the only
+    one. SmolLM2's BOS is <|im_start|>, so its first message would lose its opening token."""
     return tokenizer.encode(text)[text.startswith(tokenizer.bos_token or BOS) :]
 
 
@@ -94,8 +94,8 @@ for_end_token_ids = Mistakes()
 
 @for_end_token_ids("template's token left out")
 def _no_turn_end(tokenizer: Any, configured: Any, turn_end: str) -> set[int]:
-    """The id of the token that ends a turn is missing. Llama 3 was first released with this bug: it finished its
-    answer, wrote "assistant", and answered again until the limit."""
+    """Your set lacks the id of `turn_end`, the token that closes a message. Llama 3 was first released with this bug:
+    it finished its answer, wrote "assistant", and answered again until it reached the limit."""
     return end_token_ids(tokenizer, configured, tokenizer.eos_token)
 
 
@@ -117,8 +117,8 @@ def _first_of_encode(tokenizer: Any, configured: Any, turn_end: str) -> set[int]
 
 @for_end_token_ids("None among the ids")
 def _none_kept(tokenizer: Any, configured: Any, turn_end: str) -> set[Any]:
-    """When `configured` is `None`, your set holds `None`. That value means that there is no id to add, and making a
-    tensor of the end ids would crash on it."""
+    """When `configured` is `None`, your set holds `None`. But `None` means that there is no id to add. Code that makes
+    a tensor from your set would crash."""
     return end_token_ids(tokenizer, configured, turn_end) | ({configured} if configured is None else set())
 
 
@@ -129,8 +129,8 @@ for_encode_safely = Mistakes()
 
 @for_encode_safely("control tokens let through")
 def _let_through(tokenizer: Any, messages: Messages) -> list[int]:
-    """A control token that a message spells out becomes the real token. A user could close their own message, and write
-    one as the system. Encode content with `split_special_tokens=True`."""
+    """A control token that is typed in a message's content becomes the real control token. A user could close their own
+    message, and then write a system message. Encode content with `split_special_tokens=True`."""
     return encode_with_controls(tokenizer, render_headers(messages, True))
 
 
@@ -144,16 +144,16 @@ def _user_only(tokenizer: Any, messages: Messages) -> list[int]:
 
 @for_encode_safely("newlines encoded apart")
 def _apart(tokenizer: Any, messages: Messages) -> list[int]:
-    """The text is right, but the two newlines and the content are tokenized separately, which can give other tokens
-    than the model was trained on. Encode each stretch between control tokens in one call."""
+    """The text is right, but you encode the two newlines and the content separately. That can give different tokens
+    from those that the model was trained on. Encode all the text between two control tokens in one call."""
     blank = encode_as_text(tokenizer, "\n\n")
     return assemble(tokenizer, messages, lambda m: blank + encode_as_text(tokenizer, m["content"].strip()))
 
 
 @for_encode_safely("no blank line before the content")
 def _blank_line_lost(tokenizer: Any, messages: Messages) -> list[int]:
-    """The two newlines after each message's header are missing, and the model never saw a header without them. If you
-    do add them, see that `strip` doesn't take them off again."""
+    """The two newlines after each message's header are missing, and the model never saw a header without them. If your
+    code does add them, check that `strip` doesn't remove them again."""
     return assemble(tokenizer, messages, lambda m: encode_as_text(tokenizer, m["content"].strip()))
 
 
@@ -164,7 +164,7 @@ for_fit_turns = Mistakes()
 
 @for_fit_turns("system message dropped")
 def _system_dropped(messages: Messages, budget: int, count: Callable[[Messages], int]) -> Messages:
-    """The system message is dropped first, as the oldest. Once a chat got long, the model would forget its
+    """You drop the system message first, because it is the oldest message. In a long chat, the model would lose its
     instructions."""
     if count(messages) <= budget:
         return messages
@@ -184,8 +184,8 @@ def _half_a_turn(messages: Messages, budget: int, count: Callable[[Messages], in
 
 @for_fit_turns("first message taken for the system's")
 def _system_assumed(messages: Messages, budget: int, count: Callable[[Messages], int]) -> Messages:
-    """The first message always stays, but a chat need not have a system message. Its oldest question would stay for
-    ever, and every cut would fall in the middle of a turn. Look at the first message's role."""
+    """You always keep the first message, but a chat need not start with a system message. In such a chat, the oldest
+    question would stay for ever, and every cut would fall in the middle of a turn. Look at the first message's role."""
     kept = list(messages)
     while count(kept) > budget:
         if len(kept) <= 3:
@@ -196,8 +196,8 @@ def _system_assumed(messages: Messages, budget: int, count: Callable[[Messages],
 
 @for_fit_turns("system message not counted")
 def _system_free(messages: Messages, budget: int, count: Callable[[Messages], int]) -> Messages:
-    """The system message's tokens don't count against your budget. With long instructions, the prompt would overflow
-    the context. Count the very list that you return."""
+    """You leave the system message out when you count the tokens. With long instructions, the prompt would not fit in
+    the context. Call `count` on the same list that you return."""
     return fit_turns(messages, budget, lambda kept: count([m for m in kept if m["role"] != "system"]))
 
 
@@ -208,15 +208,15 @@ for_render_user_bot = Mistakes()
 
 @for_render_user_bot("trailing space")
 def _trailing_space(messages: Messages) -> str:
-    """The prompt ends in a space. A word's token carries the space before it, so the model seldom saw a lone space
-    before an answer, and would start with something odd."""
+    """Your prompt ends in a space. A word's token includes the space before the word, so the model seldom saw a space
+    by itself before an answer. Its reply would start oddly."""
     return render_user_bot(messages) + " "
 
 
 @for_render_user_bot("forged turn let through")
 def _forged(messages: Messages) -> str:
-    """A line of a message that starts with a speaker's label is passed on unchanged. The model reads that line as a new
-    turn, so a user can put words in the bot's mouth."""
+    """When a line inside a message starts with a speaker's label, you copy that line unchanged. The model reads it as a
+    new message, so a user can forge a message from the bot."""
     return render_user_bot(messages).replace(f"\n {USER}", f"\n{USER}").replace(f"\n {BOT}", f"\n{BOT}")
 
 
