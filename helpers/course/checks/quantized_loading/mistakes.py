@@ -25,15 +25,15 @@ def _truncated(weight: Tensor) -> Pair:
 
 @for_quantize_int8("largest value, not largest magnitude")
 def _no_abs(weight: Tensor) -> Pair:
-    """Your absmax is the row's largest value, with its sign. A negative weight that is larger still falls outside the
-    range of int8, so the row's most important weight is lost. Take `abs` before the maximum."""
+    """Your absmax is the row's largest value, with its sign. A negative weight of larger size then gets a code outside
+    the range of int8, so the row's largest weight is lost. Take `abs` before the maximum."""
     return (weight / weight.amax(-1, keepdim=True) * 127).round().long().to(torch.int8), weight.amax(-1)
 
 
 @for_quantize_int8("one absmax for the whole layer")
 def _per_layer(weight: Tensor) -> Pair:
-    """You take one maximum over all the rows. A single outlier then makes the steps coarse for the whole layer, as it
-    did at the top of this lesson."""
+    """You take one maximum over all the rows. A single outlier then spreads the levels of the whole layer, as it did at
+    the start of this lesson. Each row needs its own absmax."""
     return (weight / weight.abs().max() * 127).round().to(torch.int8), weight.abs().max()
 
 
@@ -42,8 +42,9 @@ for_mean_kl = Mistakes()
 
 @for_mean_kl("the wrong way round")
 def _reversed(reference: Tensor, logits: Tensor) -> float:
-    """You weight the tokens by the quantized model's probabilities. That model could then lose a likely token
-    altogether and hardly be charged for it. Note that `F.kl_div` takes the reference *second*."""
+    """You multiply each token's term by q, the quantized model's probability, and the formula multiplies by p. A
+    quantized model could then give a likely token almost no probability, and the KL would hardly grow. Note that
+    `F.kl_div` takes the reference *second*."""
     return right.mean_kl(logits, reference)
 
 
@@ -63,8 +64,9 @@ def _batchmean(reference: Tensor, logits: Tensor) -> float:
 
 @for_mean_kl("log of softmax")
 def _log_of_zero(reference: Tensor, logits: Tensor) -> float:
-    """A very unlikely token's probability rounds to 0, and its log is minus infinity. One such token in the
-    vocabulary makes the whole measurement NaN or infinite. `log_softmax` never forms the probability."""
+    """A very unlikely token's probability rounds to 0, and the log of 0 is minus infinity. One such token in the
+    vocabulary makes the whole result NaN or infinite. `log_softmax` avoids this, because it computes the log straight
+    from the logits."""
     p, q = reference.softmax(-1), logits.softmax(-1)
     return (p * (p.log() - q.log())).sum(-1).mean().item()
 
@@ -79,8 +81,9 @@ def _scaled(weight: Tensor, block_size: int) -> Pair:
 
 @for_quantize_nf4("next level up, not the nearest")
 def _rounded_up(weight: Tensor, block_size: int) -> Pair:
-    """Each weight gets the next level up, which is what a search among the levels themselves finds. Every weight of
-    the model would grow by half a step on average. Search among the midpoints between the levels."""
+    """Each weight gets the first level at or above it, which is what you find if you search among the levels
+    themselves. Every weight of the model would grow by half a step on average. Search among the midpoints between the
+    levels."""
     scaled, absmax = _scaled(weight, block_size)
     return torch.bucketize(scaled, NF4_LEVELS).to(torch.uint8), absmax
 
@@ -96,7 +99,8 @@ def _even_levels(weight: Tensor, block_size: int) -> Pair:
 @for_quantize_nf4("not divided by the absmax")
 def _unscaled(weight: Tensor, block_size: int) -> Pair:
     """You compare the raw weights with the levels, which run from -1 to 1. Real weights are small, so most would get
-    the few codes around 0, and shrink again when they are multiplied by the absmax."""
+    the few codes near 0. Dequantizing then multiplies by the absmax, which gives the wrong weights. Divide each block
+    by its absmax first."""
     codes = (weight.reshape(-1, 1) - NF4_LEVELS).abs().argmin(-1)
     return codes.to(torch.uint8), _scaled(weight, block_size)[1]
 
@@ -131,8 +135,8 @@ for_dequantize_nf4 = Mistakes()
 
 @for_dequantize_nf4("low bits read first")
 def _read_swapped(packed: Tensor, absmax: Tensor, shape: tuple[int, int]) -> Tensor:
-    """Each pair of weights is swapped: the first code is in the high four bits. The layer's histogram would look
-    perfect, and the model would talk gibberish."""
+    """Each pair of weights is swapped, because you read the low four bits first. The first code is in the high four
+    bits. The layer would hold the right values in the wrong places, and the model would write gibberish."""
     return right.dequantize_nf4(_low_first.function(unpack_codes(packed)), absmax, shape)
 
 
@@ -145,8 +149,8 @@ def _concatenated(packed: Tensor, absmax: Tensor, shape: tuple[int, int]) -> Ten
 
 @for_dequantize_nf4("absmax tiled")
 def _tiled(packed: Tensor, absmax: Tensor, shape: tuple[int, int]) -> Tensor:
-    """You cycle through the absmax values, as `repeat` does, so most weights get another block's scale. A block is
-    a run of neighbours: reshape to [block, block_size], or use `repeat_interleave`."""
+    """You cycle through the absmax values, as `repeat` does, so most weights are multiplied by another block's absmax.
+    A block is a run of neighbouring weights: reshape to [block, block_size], or use `repeat_interleave`."""
     return right.dequantize_nf4(packed, absmax.repeat(2 * len(packed) // len(absmax)), shape)
 
 
@@ -176,7 +180,8 @@ def _group_too_many(weights: int, block_size: int, double_quant: bool) -> int:
 
 @for_nf4_bytes("groups of weights")
 def _groups_of_weights(weights: int, block_size: int, double_quant: bool) -> int:
-    """A group is 256 blocks, and not 256 weights. Double quantization would seem to save a third less than it does."""
+    """You count a group for every 256 weights, but a group is 256 blocks. With blocks of 64, double quantization would
+    seem to save a third less than it does."""
     blocks = weights // block_size
     return weights // 2 + (blocks + 4 * math.ceil(weights / 256) if double_quant else 4 * blocks)
 
@@ -192,8 +197,9 @@ def _with(setting: str, value: Any, quant: str, compute_dtype: torch.dtype) -> A
 
 @for_bnb_config("FP4 by default")
 def _fp4(quant: str, compute_dtype: torch.dtype) -> Any:
-    """Unless you name NF4, 4 bits means FP4, another table of levels. The model loads and talks, but an adapter that
-    was trained over NF4 would sit on weights that it never saw."""
+    """Your config asks for FP4, the default table of 4-bit levels. NF4 must be asked for by name. The model would load
+    and reply, but its weights would be rounded to other levels, so an adapter that was trained on the NF4 weights would
+    not match them."""
     return _with("bnb_4bit_quant_type", "fp4", quant, compute_dtype)
 
 
@@ -206,7 +212,8 @@ def _single(quant: str, compute_dtype: torch.dtype) -> Any:
 
 @for_bnb_config("4 bits never switched on")
 def _never_on(quant: str, compute_dtype: torch.dtype) -> Any:
-    """The `bnb_4bit_` settings only describe the format. Without `load_in_4bit=True`, nothing asks for 4 bits."""
+    """The `bnb_4bit_` settings only describe the format. Without `load_in_4bit=True`, the config does not ask for 4
+    bits at all."""
     return _with("load_in_4bit", False, quant, compute_dtype)
 
 
