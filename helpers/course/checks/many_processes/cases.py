@@ -95,7 +95,7 @@ def _seeds_agree(answer: Callable[..., Any], first: Arguments, second: Arguments
     for seed in (here, there):
         require(isinstance(seed, int), f"The seed should be an int, and yours is of type {type(seed).__name__}.")
         require(0 <= seed < 2**64, f"The seed should be from 0 to 2**64 - 1, and yours is {seed}. Keep fewer bytes.")
-    require(answer(*first) == here, "Two calls with the same arguments gave different seeds. Use nothing else.")
+    require(answer(*first) == here, "Two calls with the same arguments gave different seeds. Use only the arguments.")
     repeats = crowd - len({answer(0, [token], 0) for token in range(crowd)})
     require(repeats <= 2, f"Of those prompts, {repeats} got the seed of an earlier one. Keep more bytes: up to 8 fit.")
     return {"seeds": "the same" if here == there else "different"}
@@ -155,10 +155,10 @@ def _watch_arrivals(answer: Callable[..., Any], arrivals: list[tuple[int, str]])
             yield row, text
 
     answers = answer(one_at_a_time())
-    require(isinstance(answers, Iterable), "It should yield the answers, and it gave nothing to loop over.")
+    require(isinstance(answers, Iterable), "Your function should yield the answers, but it gave nothing to loop over.")
     seen = [(text, len(arrived)) for text in islice(answers, 2 * len(arrivals) + 1)]
     for text, _ in seen:
-        require(isinstance(text, str), f"It should yield each answer by itself, as a string, and it gave {text!r}.")
+        require(isinstance(text, str), f"Yield each answer by itself, as a string. Your function gave {text!r}.")
     return {"answers": [text for text, _ in seen], "timing": [count for _, count in seen]}
 
 
