@@ -248,7 +248,7 @@ def _observe_sampling(
         return int((probs >= probs.max() - 1e-3).nonzero()[0])
 
     result = answer(draft, drafted, target, dice, draw)
-    require(given, "It never called `draw`. Every pass ends with one token that is drawn, and not drafted.")
+    require(given, "Your function never called `draw`. The last settled token of every pass must be drawn.")
     return {"result": result, "arguments of draw": torch.stack(given)}
 
 
@@ -274,7 +274,7 @@ VERIFY_SAMPLED = Exercise(
     draw=_draw_sampling,
     draws=40,
     run=_observe_sampling,
-    note="Here `draw` returns the likeliest token.",
+    note="In this check, `draw` always returns the likeliest token.",
     mistakes=mistakes.for_verify_sampled,
     uses=["acceptance_probability", "leftover"],
 )

@@ -32,8 +32,8 @@ def _match_ends(tokens: list[int], match_length: int) -> list[int]:
 
 @for_prompt_lookup("no draft ever found")
 def _itself(tokens: list[int], match_length: int, most: int) -> list[int]:
-    """Your draft is always empty, so the model would be back to one token a pass. See where your search starts: the
-    ending always matches itself, and has nothing after it."""
+    """Your draft is always empty, so each pass would settle only one token. Check where your search starts: the ending
+    always matches itself, and no tokens follow that match."""
     return []
 
 
@@ -66,22 +66,22 @@ for_verify_greedy = Mistakes()
 
 @for_verify_greedy("the model's own token dropped")
 def _accepted_only(draft: list[int], best: list[int]) -> list[int]:
-    """You return only the accepted part of the draft. When its first token is wrong, the pass settles nothing, and
-    the loop would try the same draft for ever."""
+    """You return only the accepted part of the draft, without the model's own token. If the first drafted token is
+    wrong, the pass settles nothing, and the loop would try the same draft for ever."""
     return verify_greedy(draft, best)[:-1]
 
 
 @for_verify_greedy("no token after a perfect draft")
 def _no_bonus(draft: list[int], best: list[int]) -> list[int]:
-    """When the whole draft is right, the last entry of `best` is good too. Without it you waste a token at every such
-    pass, and an empty draft would settle nothing."""
+    """When the whole draft is accepted, the last entry of `best` is a valid next token too. Without that entry you
+    waste a token on every such pass, and an empty draft would settle nothing."""
     return verify_greedy(draft, best)[: len(draft)]
 
 
 @for_verify_greedy("matches counted past a rejection")
 def _all_matches(draft: list[int], best: list[int]) -> list[int]:
-    """You counted every place where the two agree. After a wrong token, `best` continues a text that the model would
-    never have written, so the reply would change."""
+    """You count every position where `draft` and `best` agree, even after a rejection. After a wrong token, `best`
+    continues a text that the model would never have written, so the reply would change."""
     return best[: sum(guess == token for guess, token in zip(draft, best, strict=False)) + 1]
 
 
@@ -92,15 +92,15 @@ for_speculate = Mistakes()
 
 @for_speculate("no rollback")
 def _no_rollback(model: CachedModel, tokens: list[int], draft: list[int]) -> list[int]:
-    """The rejected tokens are still in the cache. The model would go on from words that it never said, and the reply
-    would drift into nonsense with no error."""
+    """The rejected tokens are still in the cache. The model would continue from tokens that are not in the reply, so
+    the reply would turn into nonsense with no error."""
     return verified(model, tokens, draft)
 
 
 @for_speculate("one rejected token kept")
 def _one_too_many(model: CachedModel, tokens: list[int], draft: list[int]) -> list[int]:
-    """The cache keeps one token too many. The last settled token was never fed: its place in the cache holds the
-    draft's wrong token. The user would read one word, and the model remember another."""
+    """The cache keeps one token too many. The last settled token was never fed, so its position in the cache holds the
+    draft's rejected token. The reply would show one token, and the model would continue from a different one."""
     settled = verified(model, tokens, draft)
     model.crop(len(tokens) + len(settled))
     return settled
@@ -117,8 +117,8 @@ def _fed_again(model: CachedModel, tokens: list[int], draft: list[int]) -> list[
 
 @for_speculate("only the newest token fed")
 def _newest_only(model: CachedModel, tokens: list[int], draft: list[int]) -> list[int]:
-    """You take it that the cache lacks just one token. At the first pass it lacks them all, so the model would never
-    read the prompt. Feed `tokens[len(model.ids) :]`."""
+    """You assume that the cache lacks only one token. Before the first pass the cache is empty, so the model would
+    never read the prompt. Feed all the tokens that `model.ids` lacks."""
     settled = verified(model, model.ids + tokens[-1:], draft)
     model.crop(len(tokens) + len(settled) - 1)
     return settled
@@ -131,15 +131,15 @@ for_generate_with_drafts = Mistakes()
 
 @for_generate_with_drafts("past the limit")
 def _overshoots(model: CachedModel, prompt: list[int], limit: int, stop_ids: set[int], propose: Propose) -> list[int]:
-    """A pass settles several tokens, and you kept those past `max_new_tokens`. The length of a reply would depend on
-    how lucky its last draft was."""
+    """A pass can settle several tokens, and you keep those beyond `max_new_tokens`. The length of a reply would depend
+    on how much of its last draft was accepted."""
     return before_end(until_end(model, prompt, limit, stop_ids, propose), stop_ids)
 
 
 @for_generate_with_drafts("end token missed inside a draft")
 def _last_only(model: CachedModel, prompt: list[int], limit: int, stop_ids: set[int], propose: Propose) -> list[int]:
-    """You test only the last token of each pass. In a chat, lookup finds the end of an earlier turn and what followed
-    it, so the model would run on and write the user's next message."""
+    """You test only the last token of each pass against `stop_ids`. In a chat, lookup can draft an earlier turn's end
+    token and the tokens after it. The reply would then run past its end, into the user's next message."""
     reply: list[int] = []
     while len(reply) < limit:
         reply += speculate(model, prompt + reply, propose(prompt + reply))
@@ -169,29 +169,30 @@ for_acceptance_probability = Mistakes()
 
 @for_acceptance_probability("above 1")
 def _uncapped(target: Tensor, drafted: Tensor, token: int) -> float:
-    """You return the ratio even when it is above 1, and a probability can't be. A comparison with a die would forgive
-    this, but `torch.bernoulli` would raise, and an average of these would overstate how good the drafts are."""
+    """You return the ratio even when it is above 1, and a probability can't be above 1. A comparison with a random
+    number would still work, but `torch.bernoulli` would raise an error, and an average of these values would overstate
+    the acceptance rate."""
     return float(target[token] / drafted[token])
 
 
 @for_acceptance_probability("draft's probability ignored")
 def _target_only(target: Tensor, drafted: Tensor, token: int) -> float:
-    """You keep a token with the model's probability, but it has already had to be drawn from the draft. Even a
-    perfect draft would be rejected most of the time."""
+    """You accept a token with the target's probability p, and ignore q. The token was already drawn from the draft, so
+    this applies a probability twice. Even a perfect draft would often be rejected."""
     return float(target[token])
 
 
 @for_acceptance_probability("all or nothing")
 def _threshold(target: Tensor, drafted: Tensor, token: int) -> float:
-    """You always reject a token that the draft likes more than the model does. The model wants it some of the time,
-    and would now never say it."""
+    """You always reject a token whose probability is higher in the draft than in the target. The target still wants
+    that token some of the time, and the token would now never come out."""
     return float(target[token] >= drafted[token])
 
 
 @for_acceptance_probability("softmax of probabilities")
 def _as_logits(target: Tensor, drafted: Tensor, token: int) -> float:
-    """These are probabilities already, and another softmax makes them nearly equal. A token that the model rules out
-    would often be kept."""
+    """`target` and `drafted` are probabilities already, and another softmax makes their values nearly equal. A token to
+    which the target gives no probability would often be accepted."""
     return acceptance_probability(target.softmax(dim=-1), drafted.softmax(dim=-1), token)
 
 
@@ -209,22 +210,22 @@ for_leftover = Mistakes()
 
 @for_leftover("drawn from the model again")
 def _target_again(target: Tensor, drafted: Tensor) -> Tensor:
-    """You return `target` even when some tokens are owed more than others. Tokens that the draft overrates have had
-    their full share already, and would get more: the replies would lean towards the draft's."""
+    """You return `target` even when the two distributions differ. A token that the draft offers too often already has
+    its full share, and replacements would give it more. The draft's favourite tokens would come out too often."""
     return target
 
 
 @for_leftover("absolute difference")
 def _absolute(target: Tensor, drafted: Tensor) -> Tensor:
-    """Where the draft gives a token too much, nothing is owed: clamp to 0. With `abs`, the token that was just
-    rejected would be among the likeliest to replace itself."""
+    """A token that the draft offers too often is owed nothing, so clamp its difference to 0. With `abs`, the token that
+    was just rejected would be among the likeliest replacements."""
     return leftover((target - drafted).abs(), 0 * drafted) if (target != drafted).any() else target
 
 
 @for_leftover("zero over zero")
 def _nan(target: Tensor, drafted: Tensor) -> Tensor:
-    """When the two agree, nothing is left over, and dividing by that gives NaN. A good draft would crash the sampler,
-    once in a long while."""
+    """When the two distributions are equal, the total owed is 0, and dividing by 0 gives NaN. On rare occasions, a very
+    good draft would crash the sampler. Return `target` in that case."""
     owed = (target - drafted).clamp(min=0)
     return owed / owed.sum()
 
@@ -238,8 +239,8 @@ def _softmaxed(target: Tensor, drafted: Tensor) -> Tensor:
 
 @for_leftover("all zeros")
 def _zeros(target: Tensor, drafted: Tensor) -> Tensor:
-    """When the two agree you return zeros, from which nothing can be drawn. A good draft would crash the sampler, once
-    in a long while. Return `target` then."""
+    """When the two distributions are equal you return zeros, and no token can be drawn from zeros. On rare occasions, a
+    very good draft would crash the sampler. Return `target` in that case."""
     return leftover(target, drafted) * (target != drafted).any()
 
 
@@ -250,16 +251,16 @@ for_verify_sampled = Mistakes()
 
 @for_verify_sampled("replacement drawn from the model")
 def _no_leftover(draft: list[int], drafted: Tensor, target: Tensor, dice: list[float], draw: Draw) -> list[int]:
-    """After a rejection you draw from `target`, and not from the leftover. The text would read well, but lean towards
-    the draft's taste, and only statistics would show it."""
+    """After a rejection you draw from `target`, and not from the leftover. The text would read well, but the draft's
+    favourite tokens would come out too often. Only counting many samples would show the fault."""
     count = len(verify_sampled(draft, drafted, target, dice, lambda _: 0)) - 1
     return [*draft[:count], draw(target[count])]
 
 
 @for_verify_sampled("goes on after a rejection")
 def _goes_on(draft: list[int], drafted: Tensor, target: Tensor, dice: list[float], draw: Draw) -> list[int]:
-    """You replace a rejected token and carry on. The later rows were computed after the token that you threw out, so
-    the rest would continue a sentence that is no longer there."""
+    """You replace a rejected token, and then continue with the draft. The later rows of `target` were computed after
+    the rejected token, so they continue a text that is not the reply. Stop at the first rejection."""
     settled = []
     for token, q, p, die in zip(draft, drafted, target, dice, strict=False):
         settled.append(token if die < acceptance_probability(p, q, token) else draw(leftover(p, q)))
@@ -268,7 +269,7 @@ def _goes_on(draft: list[int], drafted: Tensor, target: Tensor, dice: list[float
 
 @for_verify_sampled("an extra token after a rejection")
 def _always_bonus(draft: list[int], drafted: Tensor, target: Tensor, dice: list[float], draw: Draw) -> list[int]:
-    """After a rejection you draw a replacement, and then one more token from the last row of `target`. That row follows
-    the whole draft, so the extra token would continue a sentence that is no longer there."""
+    """After a rejection you draw a replacement, and then one more token from the last row of `target`. That row was
+    computed after the whole draft, so it continues a text that is not the reply. Draw only the replacement."""
     settled = verify_sampled(draft, drafted, target, dice, draw)
     return settled if len(settled) > len(draft) else [*settled, draw(target[-1])]
