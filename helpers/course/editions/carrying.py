@@ -108,9 +108,11 @@ class _Layout:
             return
         elif version.kind == "demo" and cell.is_code:
             self._add_part(replace(edit, source=_headed(EDITED_DEMO, cell.source), is_demo=True), position)
+        elif cell.is_code:  # The learner has turned our text into a code cell.
+            self._add_part(replace(edit, source=notes_in(cell.source, version, history)), position)
         else:
             notes = NOTES + notes_in(cell.source, version, history)
-            self._add_part(replace(edit, source=notes, is_code=False), position)
+            self._add_part(replace(edit, source=notes), position)
 
     def _add_code(self, position: int, version: Version) -> None:
         """Lines that the learner typed above all of ours, such as a setting that must precede an import, stay above."""

@@ -9,6 +9,7 @@ from helpers.course.editions.history import History, Version, digest, digests
 
 GOES_ON = re.compile(r"""$|[\s)\]}"']|(else|elif|except|finally)\b""")  # How a statement's later lines start.
 TRIPLE_QUOTES = re.compile("\"{3}|'{3}")
+MIN_PARAGRAPH = 12  # Characters. A shorter line of ours may be part of a note by chance.
 MAX_SEARCHED = 2000  # Characters. A longer line is not searched for a part that is ours.
 
 
@@ -43,7 +44,8 @@ def _strike_out(lines: dict[int, str], version: Version) -> None:
 def notes_in(source: str, version: Version, history: History) -> str:
     """What the learner typed into our prose, without the prose."""
     typed = typed_lines(source, version, history)
-    changed = set(version.lines) - set(digests(source))
+    published = {line for other in history.by_id[version.id] for line in other.lines}
+    changed = published - set(digests(source))
     notes, previous = "", -1
     for number, line in enumerate(lines := source.split("\n")):
         if number in typed:
@@ -56,12 +58,13 @@ def notes_in(source: str, version: Version, history: History) -> str:
 
 def _without_ours(line: str, ours: set[str]) -> str:
     """A note may have been typed at the start or the end of a paragraph, which is one line."""
-    for cut in range(1, len(line)) if ours and len(line) <= MAX_SEARCHED else ():
-        start, end = line[:cut], line[cut:]
-        if digest(start) in ours:
-            return end.lstrip()
-        if digest(end) in ours:
-            return start.rstrip()
+    if not ours or len(line) > MAX_SEARCHED:
+        return line
+    for length in reversed(range(MIN_PARAGRAPH, len(line))):
+        if digest(line[:length]) in ours:
+            return line[length:].lstrip()
+        if digest(line[-length:]) in ours:
+            return line[:-length].rstrip()
     return line
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from helpers.course.editions.history import Version, digests
 from helpers.course.grading.lesson import Lesson, grade_id, is_test
@@ -46,7 +46,8 @@ def closest(lines: Sequence[str], versions: Iterable[Version]) -> Version:
     """The version that is most like `lines`. Of equal ones, it is the last."""
 
     def likeness(version: Version) -> tuple[bool, float]:
-        return version.lines == lines, version.shared(lines) / (len(version.lines) + len(lines) or 1)
+        common = set(version.lines).intersection(lines)
+        return version.lines == lines, len(common) / (len(version.lines) + len(lines) or 1)
 
     return max(reversed(list(versions)), key=likeness)
 
@@ -65,7 +66,7 @@ class _Search:
         for cell in self._theirs:
             cell_id = self._ids.get(cell.grade_id, cell.id)
             if cell_id in self._lesson.history.by_id:
-                self._accept(cell, self._closest(cell, self._lesson.history.by_id[cell_id]))
+                self._accept(cell, self._closest(self._lines[cell], self._lesson.history.by_id[cell_id]))
 
     def by_text(self, has_ids: bool) -> None:
         for cell in self._unexplained():
@@ -73,7 +74,7 @@ class _Search:
             if cell.is_code and not cell.is_demo:  # A learner may well type `check(rotate)` in a cell of their own.
                 same = [one for one in same if self._is_free(one) and not (has_ids and one.kind == "demo")]
             if same:
-                self._accept(cell, self._closest(cell, [*filter(self._is_free, same)] or same))
+                self._accept(cell, self._closest(self._lines[cell], [*filter(self._is_free, same)] or same))
 
     def answers_by_name(self) -> None:
         for name in self._lesson.points:
@@ -93,15 +94,17 @@ class _Search:
                 and 2 * version.shared(self._lines[cell]) >= len(version.lines) > 0
             ]
             if alike:
-                self._accept(cell, self._closest(cell, alike))
+                self._accept(cell, self._closest(self._lines[cell], alike))
 
     def lower_halves(self) -> None:
         for upper, cell in zip(self._theirs, self._theirs[1:], strict=False):
             if cell in self.found or upper not in self.found or cell.is_code != upper.is_code:
                 continue
-            version, lines = self.found[upper].version, self._lines[cell]
+            origin, lines = self.found[upper], self._lines[cell]
+            version = self._closest(self._lines[upper] + lines, self._lesson.history.by_id[origin.version.id])
             lacking = set(version.lines) - set(self._lines[upper])
             if version.kind in ("text", "demo", "code") and 2 * sum(line in lacking for line in lines) > len(lines):
+                self.found[upper] = replace(origin, version=version)
                 self._accept(cell, version)
 
     def _unexplained(self) -> list[Cell]:
@@ -110,9 +113,16 @@ class _Search:
     def _is_free(self, version: Version) -> bool:
         return version.id not in self._taken
 
-    def _closest(self, cell: Cell, versions: list[Version]) -> Version:
-        current_last = sorted(versions, key=lambda version: version == self._lesson.versions.get(version.id))
-        return closest(self._lines[cell], current_last)
+    def _closest(self, lines: tuple[str, ...], versions: list[Version]) -> Version:
+        """An edited cell is of this edition only if its lines show that. Otherwise its old text would stay."""
+        earlier = [version for version in versions if version != self._lesson.versions.get(version.id)]
+        current = [version for version in versions if version not in earlier]
+        best = closest(lines, [*earlier, *current])
+        if best in earlier or best.lines == lines:
+            return best
+        evidence = set(best.lines).intersection(lines)
+        rivals = [version for version in earlier if version.id == best.id and evidence.issubset(version.lines)]
+        return closest(lines, rivals) if rivals else best
 
     def _accept(self, cell: Cell, version: Version) -> None:
         self.found[cell] = Origin(version, is_extra=not self._is_free(version))

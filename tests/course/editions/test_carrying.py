@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from types import SimpleNamespace
 
 import nbformat
@@ -98,6 +99,19 @@ def test_notes_typed_into_prose_are_kept_without_the_prose():
     work.write("title", f"{first} (week 4)\n{rest}\n\n{note}").cell("title")["attachments"] = PICTURE
     (cell,) = added(work.updated())
     assert (cell.source, cell.attachments) == (f"{NOTES}(week 4)\n\n{note}", PICTURE)
+
+
+@pytest.mark.slow
+def test_a_note_at_the_end_of_every_paragraph_keeps_no_old_text():
+    work = OldWork()
+    prose = [cell for cell in work.cells if cell["cell_type"] == "markdown"]
+    for cell in prose:
+        cell["source"] = re.sub(r"(?m)^.{20,}$", r"\g<0> MINE", "".join(cell["source"]))
+    notebook = work.updated()
+    assert {word for cell in added(notebook) for word in cell.source.removeprefix(NOTES).split()} == {"MINE"}
+    for cell in notebook.cells:
+        if "MINE" in cell.source and cell.id in installed(KV_CACHE).versions:
+            assert digests(cell.source.replace(" MINE", "")) == installed(KV_CACHE).versions[cell.id].lines
 
 
 def test_our_prose_does_not_linger_after_a_split_a_merge_or_a_duplicate():

@@ -35,11 +35,13 @@ def test_the_record_has_the_earlier_editions():
             assert is_recorded(name.partition("/")[2].removesuffix(".ipynb"), data), name
 
 
+@pytest.mark.slow
 def test_a_handouts_address_makes_no_other_edition():
     handout = json.loads(publishing.learner_version(KV_CACHE, "https://example.org/a/b"))
     assert edition_of(handout["cells"]) == edition_of(json.loads(publishing.learner_version(KV_CACHE))["cells"])
 
 
+@pytest.mark.slow
 def test_only_publishing_every_lesson_adds_to_the_record(tmp_path, monkeypatch, request):
     request.addfinalizer(recorded.cache_clear)
     recorded.cache_clear()

@@ -60,6 +60,7 @@ def test_every_copy_is_updated_where_it_is_and_a_second_run_changes_nothing(tmp_
     assert "up to date" in decodelab("update", tmp_path) and files(tmp_path) == after
 
 
+@pytest.mark.slow
 def test_saving_the_open_old_notebook_over_the_update_loses_neither_old_file(tmp_path):
     saves = [OldWork().solve("rotate"), OldWork().solve("rotate", "attend")]
     for work in saves:
@@ -68,6 +69,7 @@ def test_saving_the_open_old_notebook_over_the_update_loses_neither_old_file(tmp
     assert set(files(tmp_path / OLD_FILES).values()) == set(map(bytes, saves))
 
 
+@pytest.mark.slow
 def test_a_notebook_that_is_saved_during_the_update_is_left_alone(tmp_path, monkeypatch):
     path, keep = OldWork().save(tmp_path), updating._keep
     monkeypatch.setattr(updating, "_keep", lambda *arguments: (keep(*arguments), OldWork().solve().save(tmp_path))[0])
@@ -75,6 +77,7 @@ def test_a_notebook_that_is_saved_during_the_update_is_left_alone(tmp_path, monk
     assert path.read_bytes() == bytes(OldWork().solve())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")], ids=repr)
 @pytest.mark.parametrize(("owner", "step"), [(os, "fsync"), (Path, "replace")], ids=["writing", "renaming"])
 @pytest.mark.parametrize("after", [0, 1])
@@ -97,6 +100,7 @@ def test_a_failure_at_any_step_loses_nothing_and_another_run_finishes(tmp_path, 
     assert list(files(tmp_path / OLD_FILES).values()) == [bytes(work)]
 
 
+@pytest.mark.slow
 def test_damaged_and_read_only_files_are_left_alone_and_stop_nothing(tmp_path, monkeypatch):
     locked, mine = OldWork().save(tmp_path, "locked/mine.ipynb"), OldWork().save(tmp_path)
     for name in ("01_generation_loop.ipynb", "renamed.ipynb"):
@@ -110,6 +114,7 @@ def test_damaged_and_read_only_files_are_left_alone_and_stop_nothing(tmp_path, m
     assert locked.read_bytes() == bytes(OldWork())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_stamp", [True, False])
 def test_a_notebook_from_a_newer_release_is_changed_only_by_force(tmp_path, has_stamp):
     notebook = json.loads(installed(KV_CACHE).text)
@@ -123,6 +128,7 @@ def test_a_notebook_from_a_newer_release_is_changed_only_by_force(tmp_path, has_
     assert valid(path.read_bytes()).cells[-1].source == "New." and "up to date" in decodelab("update", tmp_path)
 
 
+@pytest.mark.slow
 def test_another_download_of_the_course_and_a_grades_folder_are_not_the_learners(tmp_path):
     paths = [OldWork().save(tmp_path / "handout" / "notebooks"), OldWork().save(tmp_path / "grades" / "release")]
     (tmp_path / "handout" / "course.py").touch()
@@ -131,6 +137,7 @@ def test_another_download_of_the_course_and_a_grades_folder_are_not_the_learners
     assert [path.read_bytes() for path in paths] == [bytes(OldWork())] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("was_run", [False, True])
 def test_start_refreshes_an_untouched_lesson_and_keeps_the_old_file_if_it_has_outputs(tmp_path, was_run):
     work = OldWork()
@@ -142,6 +149,7 @@ def test_start_refreshes_an_untouched_lesson_and_keeps_the_old_file_if_it_has_ou
     assert list(files(tmp_path / OLD_FILES).values()) == [bytes(work)] * was_run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", ["rotate", "title", "slowing"])
 def test_start_leaves_a_worked_lesson_alone_and_says_that_it_has_an_update(tmp_path, cell):
     work = OldWork().append(cell, "# Mine.")
