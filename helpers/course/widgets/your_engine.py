@@ -38,10 +38,10 @@ def waste(requests: Sequence[Request], replies: Sequence[list[int]], computed: i
     decoded = sum(min(len(reply), r.max_new_tokens - 1) for r, reply in zip(requests, replies, strict=True))
     counts = {
         "needed": sum(map(len, prompts)) - repeated + decoded,
-        "an opening that another row has too": repeated,
+        "a prefix computed again": repeated,
         "padding": len(prompts) * max(map(len, prompts)) - sum(map(len, prompts)),
     }
-    counts["rows that had finished"] = computed - sum(counts.values())
+    counts["after a reply had ended"] = computed - sum(counts.values())
     return plots.bars(counts, "tokens computed", "The tokens that a padded batch computes, by whether they were needed")
 
 

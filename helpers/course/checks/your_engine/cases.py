@@ -95,14 +95,15 @@ PACKED_ATTENTION = Joining(
 def _checked_attention(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, frequencies: Tensor) -> Tensor:
     """Say what is wrong with a pack, before it fails deep inside the decoder."""
     require(
-        queries.ndim == 4 and len(queries) == 1, "`ids` should have shape [1, pack]: one row, with every token in it."
+        queries.ndim == 4 and len(queries) == 1,
+        "`ids` should have shape [1, pack]: one sequence, with every token in it.",
     )
     form = "`layers[i]` should list a pair for each request: its `cache[i]`, and the number of its unfed tokens."
     require(isinstance(rows, Sequence), form)
     require(all(isinstance(row, tuple | list) and isinstance(row[0], LayerCache) for row in rows), form)
     counts, pack = [int(count) for _, count in rows], queries.shape[2]
     require(sum(counts) == pack, f"{form} Your counts are {counts}, for a pack of {pack}.")
-    require(all(counts), "A request was run with nothing to feed. At each step, every one must get a token or retire.")
+    require(all(counts), "A request was run with nothing to feed. In each step, a request must get a token or retire.")
     return packed_attention(queries, keys, values, rows, frequencies)
 
 
@@ -234,7 +235,7 @@ def _observe_serving(
 ) -> dict[str, Any]:
     def choosing(choose: Callable[[Tensor], int] = greedy) -> Callable[[Tensor], int]:
         def checked(logits: Tensor) -> int:
-            require(logits.numel() == logits.shape[-1], "`choose` takes its own request's row of the logits, not all.")
+            require(logits.numel() == logits.shape[-1], "`choose` takes one request's logits, not the whole batch's.")
             return choose(logits)
 
         return checked
@@ -296,7 +297,7 @@ SERVE = Joining(
     draw=_draw_serving,
     run=_observe_serving,
     shown=_show_serving,
-    note="In the yields, B7@2 means that request B got the token 7, when there had been 2 passes.",
+    note="In the yields, B7@2 means that request B got the token 7 after the second forward pass.",
     mistakes=mistakes.for_serve,
     uses=["packed_logits", "borrow_cache"],
     lends=[*LENT, greedy, _worst],

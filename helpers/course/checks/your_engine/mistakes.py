@@ -38,23 +38,23 @@ for_packed_attention = Mistakes()
 
 @for_packed_attention("rows not separated")
 def _one_text(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, frequencies: Tensor) -> Tensor:
-    """You treated the whole pack as one text. Each request would read the tokens of those packed before it, so one
-    user's question would leak into another's answer."""
+    """You treated the whole pack as one text. Each request would attend to the tokens of the requests before it, so one
+    user's question would leak into another user's answer."""
     return cached_attention(queries, keys, values, rows[0][0], frequencies)
 
 
 @for_packed_attention("every row starts at 0")
 def _no_offset(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, frequencies: Tensor) -> Tensor:
-    """You gave every row the first tokens of the pack. A row starts where the one before it ends. Only the first
-    request would get a sensible reply."""
+    """You gave every request the first tokens of the pack. A request's tokens start where the previous request's tokens
+    end. Only the first request would get a sensible reply."""
     parts = [(queries[:, :, :n], keys[:, :, :n], values[:, :, :n], cache) for cache, n in rows]
     return torch.cat([cached_attention(*part, frequencies) for part in parts], dim=2)
 
 
 @for_packed_attention("equal pieces")
 def _equal_pieces(queries: Tensor, keys: Tensor, values: Tensor, rows: Rows, frequencies: Tensor) -> Tensor:
-    """You cut the pack into equal pieces. That holds while every request decodes, and fails at the first step in
-    which a prompt is packed beside them."""
+    """You cut the pack into equal pieces. That works while every request feeds one token, and fails as soon as a prompt
+    is packed beside them. Use the counts in `rows`."""
     sizes = [piece.shape[2] for piece in queries.chunk(len(rows), dim=2)]
     resized = [(cache, size) for (cache, _), size in zip(rows, sizes, strict=False)]
     return packed_attention(queries, keys, values, resized, frequencies)
@@ -74,22 +74,22 @@ def _reading_after(places: Callable[[list[int]], Iterable[int]], decoder: ShortD
 
 @for_packed_logits("right, but saves nothing")
 def _pass_each(decoder: ShortDecoder, requests: list[Request]) -> Tensor:
-    """The logits are right, but you made a pass for each request. Every pass reads all the weights, and sharing that
-    reading is the whole gain of a batch."""
+    """The logits are right, but you made a forward pass for each request. Every pass reads all the weights, so a batch
+    saves time only when its requests share one pass."""
     return torch.cat([packed_logits(decoder, [request]) for request in requests])
 
 
 @for_packed_logits("places counted within each request")
 def _not_accumulated(decoder: ShortDecoder, requests: list[Request]) -> Tensor:
-    """Your `after` counts from the start of each request, and the decoder counts from the start of the pack. Every
-    request would go on with the first one's text."""
+    """Your `after` counts from the start of each request, but the decoder counts from the start of the pack. Later
+    requests would get the logits of an earlier request's text."""
     return _reading_after(lambda counts: [count - 1 for count in counts], decoder, requests)
 
 
 @for_packed_logits("first token read, not last")
 def _at_starts(decoder: ShortDecoder, requests: list[Request]) -> Tensor:
-    """You read the logits after each request's first new token. In decode that is the last too, but after a prompt
-    the reply would open with a guess at the prompt's second word."""
+    """You read the logits after each request's first new token, but you need those after its last. In decode, the two
+    are the same token. After a prefill, the reply would open with a guess at a word of the prompt."""
     return _reading_after(lambda counts: accumulate(counts[:-1], initial=0), decoder, requests)
 
 
@@ -110,16 +110,17 @@ for_borrow_cache = Mistakes()
 
 @for_borrow_cache("cache taken, not borrowed")
 def _same_layers(decoder: ShortDecoder, request: Request, kept: Iterable[Request]) -> None:
-    """The two requests hold the same `LayerCache` objects; a new list is not enough. Cropping yours crops the
-    lender's, and from then on both would write into one cache. Make a new `LayerCache` for each layer."""
+    """The two requests hold the same `LayerCache` objects, and a new list of those objects is not enough. Cropping the
+    borrower's cache crops the lender's too, and both requests would then add tokens to one cache. Make a new
+    `LayerCache` for each layer."""
     lender, shared = best_lender(decoder, request, kept)
     take(request, list(lender.cache), shared)
 
 
 @for_borrow_cache("never cropped")
 def _uncropped(decoder: ShortDecoder, request: Request, kept: Iterable[Request]) -> None:
-    """You took all of the lender's cache, with the part that differs. The model would read somebody else's question
-    before this one."""
+    """You took all of the lender's cache, including the tokens after the common prefix. The model would read another
+    user's question before this user's question."""
     lender, shared = best_lender(decoder, request, kept)
     request.cache = [LayerCache(layer.keys, layer.values) for layer in lender.cache]
     request.cached_ids = request.prompt[:shared]
@@ -134,8 +135,9 @@ def _first_offer(decoder: ShortDecoder, request: Request, kept: Iterable[Request
 
 @for_borrow_cache("tokens compared, not cached_ids")
 def _by_tokens(decoder: ShortDecoder, request: Request, kept: Iterable[Request]) -> None:
-    """You compared with all of the lender's tokens. Its last was chosen and never fed, so the cache lacks it. A
-    chat's next turn would skip that token, and read a reply with its last word missing."""
+    """You compared the prompt with all of the lender's tokens. The lender's last token was chosen but never fed, so it
+    is not in the cache. A chat's next turn would skip that token, and the model would read a reply with its last word
+    missing."""
     borrow_cache(decoder, request, [Request([], 0, cache=other.cache, cached_ids=other.tokens) for other in kept])
 
 
@@ -165,22 +167,22 @@ def _serve_with(
 
 @for_serve("static batches")
 def _static(*arguments: Any) -> Iterator[tuple[Request, int]]:
-    """You admit nobody until the whole batch has finished. The replies are right, but a short one leaves its place
-    empty for as long as the longest takes."""
+    """You admit no request until the whole batch has finished. The replies are right, but a short reply leaves its
+    place empty until the longest reply has ended."""
     return _serve_with(*arguments, fill=True, static=True)
 
 
 @for_serve("several admitted in a step")
 def _flood(*arguments: Any) -> Iterator[tuple[Request, int]]:
-    """You fill the batch at once. A request that has not had its first step has nothing to lend, so each of them
-    would compute the shared system message for itself."""
+    """You admit several requests in one step. A request has no cache to lend until after its first step, so each of
+    those requests would compute the shared system message for itself."""
     return _serve_with(*arguments, fill=True)
 
 
 @for_serve("kept only when finished")
 def _kept_late(*arguments: Any) -> Iterator[tuple[Request, int]]:
-    """You add a request to `kept` when it finishes. Until then nobody can borrow from it, and a reply that its reader
-    cuts short never finishes, so its chat would lose its cache."""
+    """You add a request to `kept` only when it finishes, so no request can borrow from it while it runs. Also, a reply
+    that is cut short by a stop string never finishes, so its chat would lose its cache."""
     return _serve_with(*arguments, keep_late=True)
 
 
@@ -194,8 +196,8 @@ def _end_token_yielded(*arguments: Any) -> Iterator[tuple[Request, int]]:
 
 @for_serve("nothing yielded until the end")
 def _all_at_once(*arguments: Any) -> Iterator[tuple[Request, int]]:
-    """You run every step, and then yield. Nobody would see a word until the whole queue was done, and a stop string
-    could stop nothing."""
+    """You run all the steps before you yield anything. No user would see a word until the whole queue was done, and a
+    stop string could not end a reply early."""
     yield from list(serve(*arguments))
 
 
@@ -206,36 +208,36 @@ for_stream_text = Mistakes()
 
 @for_stream_text("nothing held back")
 def _hasty(tokenizer: Any, tokens: Iterable[int], stops: list[str]) -> Iterator[str]:
-    """You show text that may yet become a stop string. A stream can't take it back, so replies would end in half of
-    one."""
+    """You show text that may yet become a stop string. A stream can't take text back, so replies would end with the
+    first part of a stop string."""
     return stream_pieces(tokenizer, tokens, stops, lambda text: text.rstrip(HALF))
 
 
 @for_stream_text("half a character shown")
 def _halves(tokenizer: Any, tokens: Iterable[int], stops: list[str]) -> Iterator[str]:
-    """You showed a character before its last token had arrived. Japanese, emoji and accents would turn into rows of
-    question marks."""
+    """You showed a character before its last token had arrived. Japanese, emoji and some accented letters would appear
+    as replacement characters."""
     return stream_pieces(tokenizer, tokens, stops, lambda text: safe_to_show(text, stops))
 
 
 @for_stream_text("held text never shown")
 def _no_flush(tokenizer: Any, tokens: Iterable[int], stops: list[str]) -> Iterator[str]:
-    """When the tokens run out, what you held back is no stop string after all, and is owed to the reader. Replies
-    would lose their last few letters."""
+    """When the tokens run out, the text that you held back can no longer become a stop string, so you must yield it.
+    Otherwise replies would lose their last few letters."""
     return stream_pieces(tokenizer, tokens, stops, lambda text: safe_to_show(text.rstrip(HALF), stops), flush=False)
 
 
 @for_stream_text("tokens read to the end")
 def _drained(tokenizer: Any, tokens: Iterable[int], stops: list[str]) -> Iterator[str]:
-    """You take all the tokens before you yield. Each costs a forward pass, so the reader would wait for the whole
-    reply, and for all that follows the stop string too."""
+    """You take all the tokens before you yield any text. Each token costs a forward pass, so the user would wait for
+    the whole reply, and even for the tokens after the stop string."""
     yield from stream_text(tokenizer, list(tokens), stops)
 
 
 @for_stream_text("tokens decoded one by one")
 def _one_by_one(tokenizer: Any, tokens: Iterable[int], stops: list[str]) -> Iterator[str]:
-    """You decode each token alone, so the two halves of a character never join. Japanese, emoji and accents would turn
-    into rows of question marks. Decode the whole reply each time."""
+    """You decode each token alone, so the two halves of a character never join. Japanese, emoji and some accented
+    letters would appear as replacement characters. Decode the whole reply each time."""
     piecemeal = SimpleNamespace(decode=lambda ids: "".join(tokenizer.decode([token]) for token in ids))
     return stream_text(piecemeal, tokens, stops)
 
@@ -267,8 +269,8 @@ def _no_system(messages: Messages, text: str, encode: Encode, complete: Complete
 
 @for_send("turn taken for a message")
 def _half_turns(messages: Messages, text: str, encode: Encode, complete: Complete, budget: int) -> str:
-    """`first_kept_turn` counts turns, and you used its result to count messages. Half as much is dropped as should
-    be, and the window may open with an answer to nothing."""
+    """`first_kept_turn` counts turns, but you used its result to count messages. A turn has two messages, so you drop
+    only half as much as you should, and the window may open with a reply that has no question."""
 
     def view(chat: Messages) -> Messages:
         return chat[:1] + chat[1 + (len(chat) - len(window(chat, encode, budget))) // 2 :]
