@@ -33,31 +33,6 @@ def _frequencies(head_dim: int) -> Tensor:
     return 0.5 ** torch.arange(head_dim // 2)
 
 
-# rotate
-
-
-def _draw_rotation(rng: random.Random) -> Case:
-    seq, head_dim, start = rng.randint(1, 4), rng.choice([2, 4, 8]), rng.randint(0, 20)
-    x = noise(rng, rng.randint(1, 2), rng.randint(1, 3), seq, head_dim)
-    return x, torch.arange(start, start + seq), _frequencies(head_dim) * rng.choice([1.0, 0.3])
-
-
-_QUARTER_TURN = torch.tensor([math.pi / 2])
-
-ROTATE = Exercise(
-    reference=rotate,
-    examples=[
-        (_one_head([1, 0], [1, 0]), torch.tensor([0, 1]), torch.tensor([0.5])),
-        (_one_head([1, 2]), torch.tensor([1]), _QUARTER_TURN),
-        (_one_head([1, 2, 3, 4]), torch.tensor([2]), torch.tensor([math.pi / 4, 0])),
-        (noise(random.Random(0), 2, 3, 2, 6), torch.tensor([5, 6]), _frequencies(6)),
-    ],
-    draw=_draw_rotation,
-    mistakes=mistakes.for_rotate,
-    forbids=["apply_rotary_pos_emb"],
-)
-
-
 # causal_mask
 
 CAUSAL_MASK = Exercise(
@@ -65,7 +40,7 @@ CAUSAL_MASK = Exercise(
     examples=[(0, 3), (3, 1), (2, 2), (0, 1)],
     draw=lambda rng: (rng.randint(0, 9), rng.randint(1, 6)),
     mistakes=mistakes.for_causal_mask,
-    note="A row is a new token, and a column is a key. 1 is True: may see.",
+    note="Each row is a new token, and each column is a key. 1 stands for True: the token may see the key.",
 )
 
 
@@ -114,6 +89,31 @@ ATTEND = Exercise(
     shown=_show_heads,
     mistakes=mistakes.for_attend,
     forbids=["scaled_dot_product_attention", "eager_attention_forward", "sdpa_attention_forward"],
+)
+
+
+# rotate
+
+
+def _draw_rotation(rng: random.Random) -> Case:
+    seq, head_dim, start = rng.randint(1, 4), rng.choice([2, 4, 8]), rng.randint(0, 20)
+    x = noise(rng, rng.randint(1, 2), rng.randint(1, 3), seq, head_dim)
+    return x, torch.arange(start, start + seq), _frequencies(head_dim) * rng.choice([1.0, 0.3])
+
+
+_QUARTER_TURN = torch.tensor([math.pi / 2])
+
+ROTATE = Exercise(
+    reference=rotate,
+    examples=[
+        (_one_head([1, 0], [1, 0]), torch.tensor([0, 1]), torch.tensor([0.5])),
+        (_one_head([1, 2]), torch.tensor([1]), _QUARTER_TURN),
+        (_one_head([1, 2, 3, 4]), torch.tensor([2]), torch.tensor([math.pi / 4, 0])),
+        (noise(random.Random(0), 2, 3, 2, 6), torch.tensor([5, 6]), _frequencies(6)),
+    ],
+    draw=_draw_rotation,
+    mistakes=mistakes.for_rotate,
+    forbids=["apply_rotary_pos_emb"],
 )
 
 
@@ -206,4 +206,4 @@ CACHE_BYTES = Exercise(
     mistakes=mistakes.for_cache_bytes,
 )
 
-EXERCISES = strictly(ROTATE, CAUSAL_MASK, ATTEND, CACHED_ATTENTION, GENERATE_CACHED, CACHE_BYTES)
+EXERCISES = strictly(CAUSAL_MASK, ATTEND, ROTATE, CACHED_ATTENTION, GENERATE_CACHED, CACHE_BYTES)
