@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 from copy import deepcopy
 
-from helpers.course.checks.continuous_batching.reference import BlockAllocator, schedule, slot_of
+from helpers.course.checking.checker import exercises_of
 from helpers.course.figures.canvas import Box, Canvas
 from helpers.course.paged_decoder import Request
 
 _Cell = tuple[str, str]  # A label and a style.
 _EMPTY = ("", "faint")
+
+# The figures show what the reference answers do.
+_EXERCISES = exercises_of("12_continuous_batching")
+BlockAllocator, schedule, slot_of = (_EXERCISES[name].reference for name in ("BlockAllocator", "schedule", "slot_of"))
 
 
 def _titled(title: str, height: int) -> Canvas:
