@@ -54,7 +54,7 @@ def number_formats() -> Canvas:
 def _number_line(c: Canvas, y: float, weights: list[float]) -> None:
     """Draw 15 levels along a line, and an arrow from each weight to its level."""
     scale = max(weights) / 7
-    centre, spacing = 270, 34
+    centre, spacing = 270.0, 34.0
     c.line((centre - 7 * spacing, y), (centre + 7 * spacing, y))
     for code in range(-7, 8):
         x = centre + code * spacing
