@@ -22,7 +22,7 @@ WANTED = {
     ],
     "02_batching": ["choose_pad_id", "left_pad", "cut_replies"],
     "03_chat_templates": ["encode_once", "end_token_ids"],
-    "04_kv_cache": ["rotate", "causal_mask", "attend", "cached_attention"],
+    "04_kv_cache": ["causal_mask", "attend", "rotate", "cached_attention"],
     "05_long_chats": ["reusable_prefix", "crop_cache", "first_kept_turn"],
 }
 REASONS = {

@@ -12,6 +12,7 @@ from helpers.course.checking.evidence import Evidence
 from helpers.course.checking.exercise import PUBLIC_SEED, Exercise
 from helpers.course.checking.report import counterexample
 from helpers.course.checking.settings import standard_settings
+from helpers.course.checking.source import Source
 from helpers.course.checking.watch import Watch
 from helpers.course.repairs import is_unmended
 
@@ -86,7 +87,7 @@ def judge(
     if not explain:
         return Verdict(exercise.name, status)
     is_private = hidden_seed not in (None, PUBLIC_SEED)  # An instructor's inputs are never shown.
-    if exercise.broken and evidence.source and is_unmended(evidence.source.definitions[0], exercise.broken):
+    if _is_the_broken_code(exercise, answer, namespace or {}):
         symptom = [] if is_private else counterexample(evidence, evidence.failing[0], scene=None)
         return Verdict(exercise.name, "not written yet", "\n\n".join([UNMENDED, *symptom, FIND_THE_CAUSE]))
     if is_private:
@@ -97,6 +98,11 @@ def judge(
     with rebound(namespace or {}, earlier):
         evidence.add(exercise.cases(None if hidden_seed else PUBLIC_SEED))
         return Verdict(exercise.name, status, *diagnose(evidence))
+
+
+def _is_the_broken_code(exercise: Exercise, answer: Callable[..., Any], namespace: dict[str, Any]) -> bool:
+    source = Source.of(answer, namespace) if exercise.broken else None
+    return source is not None and is_unmended(source.definitions[0], exercise.broken)
 
 
 @contextmanager
