@@ -124,7 +124,7 @@ def _observe_start(answer: Callable[..., Any], in_features: int, out_features: i
     A, B = _two_tensors(answer(in_features, out_features, rank), "A, and then B")
     require_tensor(A, [rank, in_features], "A")
     require_tensor(B, [out_features, rank], "B")
-    require(A.dtype == B.dtype == torch.float32, "Keep both in fp32: in 16 bits a small update is rounded away.")
+    require(A.dtype == B.dtype == torch.float32, "Keep A and B in fp32: in 16 bits a small update is rounded away.")
     for name, matrix in {"A": A, "B": B}.items():
         require(
             isinstance(matrix, nn.Parameter),
