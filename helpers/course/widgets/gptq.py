@@ -41,7 +41,9 @@ def word_explorer(words: Int[Tensor, " word"]) -> ipywidgets.VBox:
             ["field", *(place for place, _ in fields)],
             ["shift right by", *(place * bits for place, _ in fields)],
         ]
-        return join(paragraph(f"As an int32 it is {word:,}. In hexadecimal it is 0x{word % 2**32:08X}."), grid(rows))
+        return join(
+            paragraph(f"This word is {word:,} as an int32, or 0x{word % 2**32:08X} in hexadecimal."), grid(rows)
+        )
 
     return explorer(
         render,
