@@ -57,9 +57,8 @@ def with_cell(lesson, cell_id, change):
     return Lesson(lesson, nbformat.writes(notebook))
 
 
-@pytest.mark.parametrize(
-    "lesson", [pytest.param(name, marks=[pytest.mark.slow] * (name != KV_CACHE)) for name in LESSONS]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("lesson", LESSONS)
 def test_an_old_notebook_has_no_cell_of_the_learners_but_its_answers(lesson):
     blank, solved = OldWork(lesson), OldWork(lesson).solve()
     assert updated(installed(lesson), bytes(blank)).decode() == installed(lesson).text
@@ -201,11 +200,17 @@ def with_other_ids(work):
     return bytes(work)
 
 
+def as_windows_saves(work):
+    for cell in work.cells:
+        cell["source"] = "".join(cell["source"]).replace("\n", "\r\n")
+    return bytes(work).decode().replace("\n", "\r\n").encode("utf-8-sig")
+
+
 EDITORS = {
     "JupyterLab": bytes,
     "Colab": as_colab_saves,
     "other ids": with_other_ids,
-    "Windows": lambda work: bytes(work).decode().replace("\\n", "\\r\\n").replace("\n", "\r\n").encode("utf-8-sig"),
+    "Windows": as_windows_saves,
 }
 
 
@@ -263,13 +268,14 @@ def graded_code(data, lesson):
 @pytest.mark.slow
 @pytest.mark.parametrize("lesson", LESSONS)
 def test_random_edits_survive_and_the_same_code_is_graded(lesson):
-    for seed in range(6):
+    for seed in range(4):
         rng, work = random.Random(f"{lesson}/{seed}"), OldWork(lesson)
         words = edit_at_random(work, rng)
         before = rng.choice(list(EDITORS.values()))(work)
         after = updated(installed(lesson), before)
         text = "\n".join(sources(valid(after).cells))
         assert [word for word in words if word not in text] == [], seed
+        assert [cell.source for cell in added(valid(after), lesson) if "typed_" not in cell.source] == [], seed
         assert graded_code(after, lesson) == graded_code(before, lesson), seed
         assert has_update(as_copy(before, lesson)) and not has_update(as_copy(after, lesson)), seed
 

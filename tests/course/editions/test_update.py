@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 from helpers.cli import app
 from helpers.course import copies, updating
 from helpers.course.editions.history import STAMP
+from helpers.course.grading.lms import columns
 from helpers.course.lessons import START_PAGE, lesson_named, lesson_names
 from helpers.course.updating import OLD_FILES
 from tests.course.editions.earlier import ANSWERS, KV_CACHE, OldWork, installed, valid
@@ -42,6 +43,14 @@ def files(folder):
 def test_a_lessons_number_may_end_in_a_letter(word):
     assert lesson_named(word) == PRIMER and lesson_named("3") == "03_chat_templates"
     assert lesson_names()[2:5] == ["03_chat_templates", PRIMER, KV_CACHE]
+
+
+@pytest.mark.parametrize(
+    ("heading", "lesson"),
+    [("Lesson 3b (12)", PRIMER), ("Lesson 03 (12)", "03_chat_templates"), ("Inside the model", PRIMER)],
+)
+def test_a_gradebooks_heading_tells_lesson_03b_from_03(heading, lesson):
+    assert [name for name in ("03_chat_templates", PRIMER) if columns._names(heading, installed(name))] == [lesson]
 
 
 def test_every_copy_is_updated_where_it_is_and_a_second_run_changes_nothing(tmp_path):
