@@ -94,7 +94,7 @@ def positions() -> Canvas:
     cases = [
         ("alone", _SHORT, [0, 1, 2]),
         ("padded, with\ncolumn numbers", _PADDING + _SHORT, [0, 1, 2, 3, 4]),
-        ("padded, with\nthe right positions", _PADDING + _SHORT, [0, 0, 0, 1, 2]),
+        ("padded, with\ncorrect positions", _PADDING + _SHORT, [0, 0, 0, 1, 2]),
     ]
     for index, (name, row, numbers) in enumerate(cases):
         y = 96 + 58 * index
@@ -163,5 +163,5 @@ def shared_reading() -> Canvas:
         c.box(16 + reading + prompt * arithmetic, 122, arithmetic, 28, str(prompt), "orange")
     c.arrow((16, 168), (524, 168))
     c.text(524, 182, "time (a sketch, not a measurement)", align="right", size=11)
-    c.legend(16, 210, purple="reading from memory", orange="arithmetic for one prompt")
+    c.legend(16, 210, purple="reading from memory", orange="arithmetic for prompt 0, 1, 2 or 3")
     return c

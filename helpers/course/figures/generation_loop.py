@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from helpers.course.figures.canvas import STYLES, Canvas
+from helpers.course.figures.canvas import STYLES, Box, Canvas
 
 _PROMPT = ["The", " capital", " of", " France", " is"]
 _PROMPT_IDS = [504, 3575, 282, 4649, 314]  # In SmolLM2's vocabulary.
@@ -162,17 +162,19 @@ def stop_string() -> Canvas:
 def holding_back() -> Canvas:
     """The reply so far is " Thursday,". " Thurs" is shown and "day," is held back. If the next token is " Friday", the
     stop string is complete and the held text is discarded. If the next token is " then", the held text is shown."""
-    c = _titled('With the stop string "day, Fri", the ending "day," has to wait', 250)
-    c.text(206, 60, "the reply so far", align="right")
-    c.tokens(216, 48, [" Thurs", "day,"], ["green", "orange"])
-    outcomes = [
-        (140, '" Friday"', [" Thurs", "day, Friday"], ["green", "red"], "The stop string is complete."),
-        (400, '" then"', [" Thursday, then"], ["green"], "It was not the stop string."),
+    c = _titled('With the stop string "day, Fri", the ending "day," has to wait', 280)
+    reply, shown = [" Thursday", ","], (" Thurs", "on the screen", "green")
+    cases = [
+        ("the reply so far", [], [shown, ("day,", "held back", "orange")]),
+        ("if the next token\nis ·Friday", [" Friday"], [shown, ("day, Friday", "never shown", "red")]),
+        ("if the next token\nis ·then", [" then"], [(" Thursday, then", "on the screen", "green")]),
     ]
-    for x, token, pieces, styles, note in outcomes:
-        c.arrow((270, 76), (270, 92), (x, 92), (x, 110))
-        c.text(x, 122, f"if the next token is {token}")
-        c.tokens(x - (7.3 * len("".join(pieces)) + 13 * len(pieces)) / 2, 140, pieces, styles)
-        c.text(x, 182, note)
-    c.legend(16, 228, green="on the screen", orange="held back", red="never shown")
+    for index, (name, following, parts) in enumerate(cases):
+        y, x = 48 + 78 * index, 150
+        c.text(16, y + 13, name, align="left")
+        _letters(c, y, 0, reply + following, "blue")
+        for text, fate, style in parts:
+            span = Box(x + 2, y, 22 * len(text) - 4, 26)
+            c.bracket(span, span, fate, style)
+            x += 22 * len(text)
     return c
