@@ -21,7 +21,7 @@ def handover() -> Canvas:
     cases = [
         ("part of a training text", ["plain"] * len(text)),
         ("given only the question, the model ends the message", ["blue", "orange"]),
-        ("given the tokens that announce the assistant, the model answers", ["blue"] * 6 + ["orange"] * 2),
+        ("told that the assistant speaks next, the model answers", ["blue"] * 6 + ["orange"] * 2),
     ]
     for index, (name, styles) in enumerate(cases):
         y = 60 + 60 * index

@@ -202,15 +202,15 @@ def several_heads() -> Canvas:
 
 
 def gate() -> Canvas:
-    """The input 1, 2 is widened to the gate 4, -6, 0 and to the numbers -2, 3, 5. SiLU turns the gate into 3.93, -0.01,
-    0, so in the product only the first number gets through, and down_proj narrows the product to -7.86, -0.04. A plot
+    """The input 1, 2 is widened to the gate 4, -6, 0 and to the numbers -2, 1, 5. SiLU turns the gate into 3.93, -0.01,
+    0, so in the product only the first number gets through, and down_proj narrows the product to -7.87, 7.86. A plot
     shows that SiLU is near 0 for negative inputs, and near its input for large positive ones."""
     c = _titled(400, "The gate decides how much of each number gets through")
     x = torch.tensor([[1.0, 2]])
     raw = x @ torch.tensor([[2.0, 1], [-2, -2], [0, 0]]).T
-    up = x @ torch.tensor([[0.0, -1], [1, 1], [1, 2]]).T
+    up = x @ torch.tensor([[0.0, -1], [1, 0], [1, 2]]).T
     product = F.silu(raw) * up
-    result = product @ torch.tensor([[1.0, 0, 1], [0, 1, 1]]).T
+    result = product @ torch.tensor([[1.0, 1, 0], [-1, 0, 1]]).T
 
     def vector(middle: float, y: float, numbers: Tensor, style: str, form: str = "g") -> Box:
         left = middle - 23 * numbers.shape[1]

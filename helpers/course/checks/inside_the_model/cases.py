@@ -186,8 +186,8 @@ def _draw_mlp(rng: random.Random) -> Case:
 
 _SMALL_MLP = MLPWeights(
     gate_proj=_rows([2, 1], [-2, -2], [0, 0]),
-    up_proj=_rows([0, -1], [1, 1], [1, 2]),
-    down_proj=_rows([1, 0, 1], [0, 1, 1]),
+    up_proj=_rows([0, -1], [1, 0], [1, 2]),
+    down_proj=_rows([1, 1, 0], [-1, 0, 1]),
 )
 
 GATED_MLP = Exercise(
