@@ -133,13 +133,13 @@ def _strips(c: Canvas, y: float, levels: list[float], style: str) -> None:
         values = np.linspace(low, high, 12)
         heights = [_NF4_BELL.pdf(value) for value in values]
         axes.fill_between(values, heights, facecolor=STYLES[style].fill, edgecolor=STYLES[style].edge)
-        share = _NF4_BELL.cdf(high) - _NF4_BELL.cdf(low)
+        share = (_NF4_BELL.cdf(high) - _NF4_BELL.cdf(low)) / (_NF4_BELL.cdf(1) - _NF4_BELL.cdf(-1))
         axes.text((low + high) / 2, 0.035, f"{100 * share:.0f}", ha="center", size=11)
     axes.set(xlim=(-1.02, 1.02), ylim=(0, 0.76), xticks=[-1, -0.5, 0, 0.5, 1], yticks=[])
 
 
 def equal_areas() -> Canvas:
-    """A bell curve is cut into strips at the levels. With evenly spaced levels, a strip holds from 2% to 10% of the
+    """A bell curve is cut into strips at the levels. With evenly spaced levels, a strip holds from 3% to 11% of the
     weights. With NF4's levels, the strips are narrow in the middle and wide at the ends, and each holds 6% or 7%."""
     c = _titled("NF4's levels cut the bell curve into almost equal areas", 440)
     c.text(16, 48, "Evenly spaced levels: equal widths, unequal shares", "blue", align="left")

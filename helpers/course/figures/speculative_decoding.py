@@ -156,8 +156,8 @@ def acceptance_rule() -> Canvas:
 
 def two_dice() -> Canvas:
     """Token 2 is accepted if its die falls in the first third of the range from 0 to 1. A die of 0.1 accepts it, and
-    one more token is drawn from the target's next row. A die of 0.4 rejects it, and a token is drawn from the
-    leftover in its place."""
+    one more token is drawn from the target's next distribution. A die of 0.4 rejects it, and a token is drawn from
+    the leftover in its place."""
     c = _titled("A die below p / q = 1/3 accepts the drafted token 2", 250)
     chance, left, unit = _TARGET[2] / _DRAFTED[2], 24, 240
     for y, die in [(84, 0.1), (184, 0.4)]:
@@ -170,7 +170,7 @@ def two_dice() -> Canvas:
         c.arrow((left + unit + 8, y + 12), (302, y + 12))
         if die < chance:
             first = c.box(310, y, 30, 24, "2", "green", code=True)
-            last = c.box(343, y, 181, 24, "drawn from target[1]", "orange")
+            last = c.box(343, y, 181, 24, "drawn from the next p", "orange")
         else:
             first = last = c.box(310, y, 214, 24, "drawn from the leftover", "orange")
         c.bracket(first, last, "two settled tokens" if die < chance else "one settled token")
