@@ -12,7 +12,7 @@ NOTE = """
 
 <details><summary>Opened this notebook on Colab, or on another hosted service?</summary>
 
-{steps} The cell installs what the service lacks, and keeps the service's own IPython, widgets and torch. \
+{steps} The cell installs the packages that the lessons need. \
 Colab forgets installs and uploads when its runtime ends, so do this again in each new runtime.
 
 </details>"""

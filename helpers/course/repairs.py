@@ -1,12 +1,6 @@
 """Exercises that hand the learner broken code to mend, in place of a blank.
 
-In `solutions/`, the broken code stands as comments at the end of the solution:
-
-    ### BEGIN SOLUTION
-    return rows[rank::world_size]
-    ### BROKEN
-    # return rows[rank:world_size]
-    ### END SOLUTION
+In `solutions/`, the broken code stands as comments at the end of the solution, under the line `### BROKEN`.
 """
 
 import ast

@@ -9,14 +9,14 @@ import pytest
 from helpers.course.checking import Exercise, evidence
 from helpers.course.checking.checker import PUBLIC_SEED, exercises_of
 from helpers.course.checking.judge import judge
-from helpers.course.lessons import lesson_names
+from helpers.course.lessons import lesson_names, lesson_slug
 
 EXERCISES = [(lesson, name) for lesson in lesson_names() for name in exercises_of(lesson)]
 every_exercise = pytest.mark.parametrize(("lesson", "name"), EXERCISES)
 
 
 def right_answers(lesson, name):
-    module = import_module(f"tests.course.answers.{lesson.partition('_')[2]}")
+    module = import_module(f"tests.course.answers.{lesson_slug(lesson)}")
     return module.RIGHT[name], vars(module)
 
 

@@ -7,7 +7,15 @@ import nbformat
 import pytest
 
 from helpers.course.checking.checker import exercises_of
-from helpers.course.lessons import CHECKOUT, RELEASED, START_PAGE, lesson_names, notebook_path, solutions_folder
+from helpers.course.lessons import (
+    CHECKOUT,
+    RELEASED,
+    START_PAGE,
+    lesson_names,
+    lesson_number,
+    notebook_path,
+    solutions_folder,
+)
 from helpers.course.notebook.names import Names
 from helpers.course.publishing import learner_version
 from helpers.course.repairs import is_repair
@@ -57,14 +65,14 @@ def test_the_opening_states_the_time_and_the_points(lesson):
 
 @every_lesson
 def test_the_opening_states_what_every_check_requires(lesson):
-    assert "Return the types that the signature gives, and leave the arguments as they were" in cells(lesson)[0].source
+    assert "Return the types that the function's signature gives. Don't modify an argument" in cells(lesson)[0].source
 
 
 @every_lesson
 def test_notebooks_hold_no_outputs_and_have_chosen_ids(lesson):
     for cell in cells(lesson):
         assert not cell.get("outputs") and cell.get("execution_count") is None
-        assert cell.id.startswith(lesson.partition("_")[0] + "-")
+        assert cell.id.startswith(f"{lesson_number(lesson)}-")
 
 
 @every_lesson

@@ -61,6 +61,7 @@ def test_the_exercises_that_are_headed_repair_are_those_with_broken_code():
 def test_broken_code_runs_and_fails_and_the_check_shows_the_symptom_but_not_the_cause(lesson, name):
     verdict = verdict_on(lesson, name)
     assert (verdict.status, verdict.mistake) == ("not written yet", None)
+    assert str(verdict).startswith(f"{name}: not repaired yet.")
     assert "expected" in verdict.detail and not re.search("Mistake:|Likely:|raised", verdict.detail)
     assert not verdict_on(lesson, name, seed=PUBLIC_SEED).passed
 

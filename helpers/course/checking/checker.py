@@ -16,6 +16,7 @@ from helpers.course.checking.exercise import PUBLIC_SEED, Exercise
 from helpers.course.checking.judge import Verdict, judge, rebound
 from helpers.course.checking.report import last_line
 from helpers.course.checking.settings import standard_settings
+from helpers.course.lessons import lesson_slug
 from helpers.course.notebook.outline import Outline
 from helpers.course.notice import Notice
 from helpers.course.repairs import is_repair
@@ -31,7 +32,7 @@ class CheckFailed(Notice, AssertionError):
 
 @standard_settings()  # A lesson's checks make tensors as they are imported.
 def exercises_of(lesson: str) -> dict[str, Exercise]:
-    module = import_module(f"helpers.course.checks.{lesson.partition('_')[2]}")
+    module = import_module(f"helpers.course.checks.{lesson_slug(lesson)}")
     exercises = {exercise.name: exercise for exercise in module.EXERCISES}
     for cell in Outline.of(lesson).cells:
         if cell.exercise in exercises and is_repair(cell.source):

@@ -32,13 +32,15 @@ class Verdict:
     """A line that starts with a space is part of a table, or is code. Any other is a paragraph, for a page to wrap."""
     mistake: str | None = None
     """The name of the listed mistake that the answer certainly makes."""
+    heading: str = ""
+    """What a notebook shows in place of the status, if the status would read oddly there."""
 
     @property
     def passed(self) -> bool:
         return self.status == "passed"
 
     def __str__(self) -> str:
-        return f"{self.exercise}: {self.status}.\n\n{self.detail}".strip()
+        return f"{self.exercise}: {self.heading or self.status}.\n\n{self.detail}".strip()
 
 
 @standard_settings()
@@ -89,7 +91,8 @@ def judge(
     is_private = hidden_seed not in (None, PUBLIC_SEED)  # An instructor's inputs are never shown.
     if _is_the_broken_code(exercise, answer, namespace or {}):
         symptom = [] if is_private else counterexample(evidence, evidence.failing[0], scene=None)
-        return Verdict(exercise.name, "not written yet", "\n\n".join([UNMENDED, *symptom, FIND_THE_CAUSE]))
+        detail = "\n\n".join([UNMENDED, *symptom, FIND_THE_CAUSE])
+        return Verdict(exercise.name, "not written yet", detail, heading="not repaired yet")
     if is_private:
         found = recognise(evidence)
         if found is None or not found.is_certain:
