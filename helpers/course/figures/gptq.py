@@ -202,7 +202,8 @@ def two_weights() -> Canvas:
     _weight_square(c, 62, "correlated", [2, 1, -1, -2], [1, 2, -2, -1])
     _weight_square(c, 324, "uncorrelated", [2, 1, -1, -2], [1, -2, 2, -1])
     c.text(16, 380, "1: round w₁      2: correct w₂      3: round w₂", "orange", align="left")
-    c.legend(16, 402, purple="the original weights", green="squared error below 1.5")
+    c.text(16, 402, "● the original weights", "purple", align="left")
+    c.legend(190, 402, green="squared error below 1.5")
     return c
 
 

@@ -159,16 +159,16 @@ def loss_mask() -> Canvas:
 
 
 def next_token_loss() -> Canvas:
-    """Position 0 is scored against the label at position 1, to which it gave the probability 0.25, so its loss is 1.39.
-    Position 1 is scored against the label at position 2, with a loss of 0.69. The mean is 1.04."""
-    c = _titled("Each position is scored against the next position's label", 276)
+    """Position 0 gave the probability 0.25 to the label at position 1, so its loss is 1.39. Position 1 gave 0.5 to the
+    label at position 2, so its loss is 0.69. Position 2 is not used, and the mean is 1.04."""
+    c = _titled("The right token for a position is the next position's label", 276)
     probabilities, labels = [[0.75, 0.25], [0.5, 0.5], [0.1, 0.9]], [-100, 1, 0]
     c.text(16, 96, "probabilities", align="left")
     c.text(16, 174, "label", align="left")
     c.text(16, 216, "loss", align="left")
     lefts = [116 + 140 * position for position in range(3)]
     label_boxes = [
-        c.box(left + 28, 160, 60, 28, str(label), "faint" if label < 0 else "blue", code=True)
+        c.box(left + 28, 160, 60, 28, str(label), "faint" if label < 0 else "green", code=True)
         for left, label in zip(lefts, labels, strict=True)
     ]
     losses = []
@@ -182,10 +182,10 @@ def next_token_loss() -> Canvas:
             if token == wanted:
                 losses.append(-math.log(probability))
                 c.arrow(box.bottom, label_boxes[position + 1].top, style="orange")
-                c.text(lefts[position + 1] + 58, 216, f"−log {probability} = {losses[-1]:.2f}", "orange")
+                c.text(left + 58, 216, f"−log {probability} = {losses[-1]:.2f}", "orange")
     c.text(lefts[-1] + 58, 124, "not used", "faint")
-    c.text(lefts[0] + 58, 216, "does not count", "faint")
-    c.text(384, 252, f"mean: ({losses[0]:.2f} + {losses[1]:.2f}) / 2 = {np.mean(losses):.2f}", "green")
+    c.text(lefts[-1] + 58, 216, "no next label", "faint")
+    c.text(244, 252, f"mean: ({losses[0]:.2f} + {losses[1]:.2f}) / 2 = {np.mean(losses):.2f}", "green")
     return c
 
 
