@@ -169,7 +169,7 @@ def rotating_pair() -> Canvas:
     """A query and a key both start as [1, 0], and rotate by 30 degrees for each position. At positions 3 and 1 they are
     60 degrees apart, and their dot product is 0.5. At positions 5 and 3 it is 0.5 again. At positions 4 and 1 they are
     90 degrees apart, and it is 0."""
-    c = _titled("The angle between query and key depends on the tokens' distance", 310)
+    c = _titled("Two arrows start at 0°: the same distance gives the same angle", 310)
     step, radius = 30, 54
     for x, query_at, key_at in [(98, 3, 1), (270, 5, 3), (442, 4, 1)]:
         centre = (x, 178)

@@ -107,13 +107,13 @@ def stop_in_text() -> Canvas:
     for count in range(1, len(tokens) + 1):
         y, text = 38 + 30 * count, "".join(tokens[:count])
         c.text(26, y + 12, str(count))
-        c.tokens(64, y, tokens[:count], ["blue"] * (count - 1) + ["orange"])
+        c.tokens(64, y, tokens[:count], ["plain"] * (count - 1) + ["green"])
         c.text(230, y + 12, '"' + text.replace("\n", "\\n") + '"', align="left", code=True)
         if stop in text:
             c.text(380, y + 12, f'yes: return "{text.partition(stop)[0]}"', "green", align="left")
         else:
             c.text(380, y + 12, "no: go on", align="left")
-    c.legend(16, 214, blue="chosen earlier", orange="chosen after this call")
+    c.legend(16, 214, plain="chosen earlier", green="chosen from this call's logits")
     return c
 
 
