@@ -97,11 +97,14 @@ def store_then_gather() -> Canvas:
     for slot, cell in zip(slots[1:], new, strict=True):
         after[slot] = cell
 
-    for y, name in ((74, "pool before"), (122, "new"), (190, "pool after"), (274, "result")):
+    for y, name in ((90, "pool before"), (132, "new"), (190, "pool after"), (274, "result")):
         c.text(16, y, name, align="left")
-    for slot, box in enumerate(_blocks(c, 130, 62, before, 2, 56, 14)):
-        c.text(box.centre[0], 50, f"slot {slot}", "faint", size=11)
-    sources = c.tokens(242, 110, [label for label, _ in new], "orange", width=68)
+    old = _blocks(c, 130, 78, before, 2, 56, 14)
+    for slot, box in enumerate(old):
+        c.text(box.centre[0], 66, f"slot {slot}", "faint", size=11)
+    for block in range(3):
+        c.text(_middle(old[2 * block : 2 * block + 2]), 48, f"block {block}")
+    sources = c.tokens(242, 120, [label for label, _ in new], "orange", width=68)
     pool = _blocks(c, 130, 178, after, 2, 56, 14)
     result = c.tokens(207, 262, [after[slot][0] for slot in slots], "green", width=68)
     for source, slot in zip(sources, slots[1:], strict=True):
@@ -109,7 +112,7 @@ def store_then_gather() -> Canvas:
     for position, (slot, target) in enumerate(zip(slots, result, strict=True)):
         c.arrow(pool[slot].bottom, target.top, style="green")
         c.text(target.centre[0], 298, f"position {position}", "faint", size=11)
-    c.text(16, 156, "1. store", "orange", align="left")
+    c.text(16, 161, "1. store", "orange", align="left")
     c.text(16, 232, "2. gather", "green", align="left")
     c.legend(16, 328, blue="cached", orange="new", faint="not this request's tokens")
     return c

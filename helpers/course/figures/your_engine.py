@@ -163,7 +163,7 @@ def sharing_tensors() -> Canvas:
 def serving_loop() -> Canvas:
     """Four steps of the loop, with a batch size of 2. A is admitted in step 1. B is admitted in step 2, and retires in
     the same step. C takes B's place in step 3. Every token that a step chooses is fed in the next step."""
-    c = _titled("Every step admits, runs one pass, chooses and retires", 290)
+    c = _titled("Every step admits, runs one pass, chooses and retires", 334)
     steps = [
         ("A", "A0 A1 A2 A3", "A4", ""),
         ("B", "A4 B2 B3", "A5 B4", "B"),
@@ -173,15 +173,18 @@ def serving_loop() -> Canvas:
     for x, name in ((16, "step"), (62, "admit"), (170, "forward: the pack"), (344, "choose, yield"), (470, "retire")):
         c.text(x, 52, name, align="left")
     for index, (admitted, pack, chosen, retired) in enumerate(steps):
-        y = 76 + 46 * index
+        y = 76 + 58 * index
         c.line((16, y - 11), (524, y - 11), style="faint", weight=0.5)
         c.text(28, y + 12, str(index + 1), bold=True)
         c.text(62, y + 12, f"{admitted}, borrows 2" if admitted and index else admitted, align="left")
-        styles = ["orange" if token[0] == admitted else "blue" for token in pack.split()]
-        fed = c.tokens(170, y, pack.split(), styles, width=32)
+        fed = c.tokens(170, y, pack.split(), "orange", width=32)
+        decoding = sum(token[0] != admitted for token in pack.split())
+        for phase, boxes in (("decode", fed[:decoding]), ("prefill", fed[decoding:])):
+            if boxes:
+                c.text((boxes[0].x + boxes[-1].right[0]) / 2, y + 34, phase, "faint", size=11)
         c.arrow((fed[-1].right[0] + 4, y + 12), c.tokens(344, y, chosen.split(), "green", width=32)[0].left)
         c.text(470, y + 12, retired, align="left")
-    c.legend(16, 268, orange="prefill", blue="decode: chosen in the step before", green="new token")
+    c.legend(16, 314, orange="fed in this step", green="chosen in this step")
     return c
 
 
