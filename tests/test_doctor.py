@@ -143,7 +143,7 @@ def test_the_command_exits_1_on_a_mislabelled_checkpoint(tmp_path):
         config["quantization_config"]["checkpoint_format"] = "gptq_v2"
     result = CliRunner().invoke(app, command)
     assert result.exit_code == 1
-    assert "model.layers.0.self_attn.q_proj is the first to leave" in result.output
+    assert "model.layers.0.self_attn.q_proj is the first to differ" in result.output
     assert "checkpoint_format should be gptq" in result.output
 
 

@@ -9,7 +9,7 @@ import re
 
 BROKEN = re.compile(r"^ *### BROKEN\n(?P<comments>(?: *#.*\n)+?)(?= *### END SOLUTION)", re.MULTILINE)
 NBGRADERS_STUB = re.compile(r"^(?P<indent> *)# YOUR CODE HERE\n *raise NotImplementedError\(\)", re.MULTILINE)
-NOTE = "# This code has a fault. Run the check, find the cause, and mend the code."
+NOTE = "# This code is broken. Run the check, find out why, and mend the code."
 
 
 def broken_code(solution: str) -> str | None:

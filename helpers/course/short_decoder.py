@@ -95,7 +95,10 @@ class ShortDecoder(nn.Module):
     def forward(
         self, ids: Int[Tensor, "batch new"], cache: Sequence[Any], after: int | list[int] = -1
     ) -> Float[Tensor, "batch ... vocab"]:
-        """Run the tokens that follow those in `cache`, which grows. Return the logits `after` the last, or others."""
+        """Run new tokens, and add them to `cache`. Return the logits for the token that follows the last of them.
+
+        To get the logits that follow other tokens, pass those tokens' indices as `after`.
+        """
         llama = self.model.model
         x = llama.embed_tokens(ids)  # [batch, new, dim]
         for layer, layer_cache in zip(llama.layers, cache, strict=True):

@@ -1,4 +1,4 @@
-"""Faults in the weights: overflow, a layer that leaves the reference, a GPTQ layer that contradicts its settings."""
+"""Faults in the weights: overflow, a layer unlike the reference's, a GPTQ layer that contradicts its settings."""
 
 from collections.abc import Iterator
 from math import log
@@ -67,8 +67,9 @@ def _departure(traces: list[LayerTrace]) -> Finding:
     for trace in compared:
         if trace.is_bad:
             message = (
-                f"{trace.name} is the first to leave the reference, by {trace.error:.1%} where {trace.allowed:.1%} is "
-                "allowed; its weights are misread or damaged, or the reference is not the model that it came from."
+                f"{trace.name} is the first to differ from the reference, by {trace.error:.1%} "
+                f"where {trace.allowed:.1%} is allowed; its weights are misread or damaged, "
+                "or the reference is not the model that it came from."
             )
             return Finding("fault", "layers", message)
     worst = max((trace.error or 0 for trace in compared), default=0)

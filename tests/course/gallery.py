@@ -16,6 +16,7 @@ from transformers import AutoTokenizer
 from helpers.course import checker, demo
 from helpers.course.engine import Request
 from helpers.course.paged_decoder import Request as PagedRequest
+from helpers.course.plain_llama import EPS, weights_of
 from helpers.course.tiny import llama3_tokenizer, tiny_model
 from helpers.course.widgets import (
     aotinductor,
@@ -24,6 +25,7 @@ from helpers.course.widgets import (
     continuous_batching,
     generation_loop,
     gptq,
+    inside_the_model,
     kv_cache,
     long_chats,
     many_processes,
@@ -182,6 +184,10 @@ SCENES = [
         chat_templates.template_explorer,
         lambda: ({"SmolLM2-135M-Instruct": tokenizer(), "Llama 3": llama3_tokenizer()},),
         flows=True,
+    ),
+    Scene(
+        inside_the_model.attention_explorer,
+        lambda: (weights_of(tiny_model(vocab_size=len(tokenizer()), rms_norm_eps=EPS)), tokenizer(), SENTENCE),
     ),
     Scene(kv_cache.repeated_work, lambda: ([tokenizer().decode(token) for token in encode(SENTENCE)], 5)),
     Scene(kv_cache.mask_explorer),

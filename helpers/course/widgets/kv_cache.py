@@ -51,12 +51,12 @@ def mask_explorer() -> ipywidgets.VBox:
 
 
 def memory_calculator(cache_bytes: Callable[..., int]) -> ipywidgets.VBox:
-    """The weights and the cache of a model, beside a 24 GB card."""
+    """The weights and the cache of a model, beside a GPU of 24 GiB."""
 
     def render(model: str, tokens: int, batch: int, dtype: torch.dtype, weight_bits: int) -> Markup:
         weights = int(PARAMETERS[model] * weight_bits / 8)
         cache = int(cache_bytes(CONFIGS[model], tokens, batch, dtype))
-        parts = [("weights", weights, "blue"), ("KV cache", cache, "orange"), ("the card", CARD, "plain")]
+        parts = [("weights", weights, "blue"), ("KV cache", cache, "orange"), ("the GPU", CARD, "plain")]
         longest = max(size for _, size, _ in parts)
         spare = CARD - weights - cache
         verdict = f"It fits, with {_size(spare)} to spare." if spare >= 0 else f"It doesn't fit, by {_size(-spare)}."

@@ -19,10 +19,12 @@ SHOWN = 32
 def loss_mask(tokenizer: Any, ids: Int[Tensor, "batch seq"], labels: Int[Tensor, "batch seq"]) -> Markup:
     """A batch's tokens, marked by whether the loss counts them."""
     rows = [
-        paragraph(*(chip(tokenizer.decode(t), "faint" if label < 0 else "blue") for t, label in zip(*row, strict=True)))
+        paragraph(
+            *(chip(tokenizer.decode(t), "faint" if label < 0 else "green") for t, label in zip(*row, strict=True))
+        )
         for row in zip(ids.tolist(), labels.tolist(), strict=True)
     ]
-    return join(*rows, legend(blue="counts in the loss", faint="ignored"))
+    return join(*rows, legend(green="counts in the loss", faint="ignored"))
 
 
 def rounding_explorer(weight: Float[Tensor, "out in"], update: Float[Tensor, "out in"]) -> ipywidgets.VBox:
