@@ -29,7 +29,7 @@ def forward_pass() -> Canvas:
     out, each with 49,152 scores. Each row scores the token after its own, so only the last row looks past the prompt.
     """
     c = _titled("Five tokens go in, and five rows of logits come out", 250)
-    for x, heading in [(52, "token"), (131, "id"), (316, "logits"), (462, "scores what follows")]:
+    for x, heading in [(52, "token"), (131, "id"), (316, "logits"), (462, "the row has seen")]:
         c.text(x, 48, heading)
     c.box(176, 62, 52, 144, "model", "purple")
     for row, (token, token_id) in enumerate(zip(_PROMPT, _PROMPT_IDS, strict=True)):
@@ -48,9 +48,9 @@ def forward_pass() -> Canvas:
 
 def loop() -> Canvas:
     """Three forward passes. The first reads "The capital of France is" and gives " Paris". The second reads the prompt
-    and " Paris", and gives a full stop. The third reads the prompt and both new tokens."""
+    and " Paris", and gives a full stop. The third reads the prompt and both new tokens, and starts a new sentence."""
     c = _titled("Each chosen token joins the input of the next pass", 268)
-    reply = [" Paris", ".", "..."]
+    reply = [" Paris", ".", " Paris"]
     for step, token in enumerate(reply):
         y = 58 + 68 * step
         c.text(16, y - 12, f"pass {step + 1}", align="left", size=11)

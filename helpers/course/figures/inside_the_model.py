@@ -67,7 +67,7 @@ def whole_model() -> Canvas:
         for above, below in [(token, row), (row, state), (state, mlp), (mlp, head), (head, logits)]:
             c.arrow(above.bottom, below.top)
         for later in columns[index + 1 :]:
-            c.line((x, 218), (later, 272), style="orange", weight=2.2 if later == columns[-1] else 0.7)
+            c.line((x, 218), (later, 272), style="orange", weight=1.2)
     c.arrow(logits.bottom, c.tokens(columns[-1] - 38, 440, [" Paris"], "green", width=76)[0].top)
     return c
 
@@ -125,7 +125,7 @@ def scores_to_weights() -> Canvas:
         return "faint" if column > row else _on_bank(row, column)
 
     steps = [
-        ("1. Score: query · key", _written(scores), _on_bank),
+        ("1. Score: take dot products", _written(scores), _on_bank),
         ("2. Scale: divide by √2 = 1.41", _written(scaled, ".2f"), _on_bank),
         ("3. Hide the later words", _written(hidden, ".2f"), triangle),
         ("4. Softmax along each row", weights, triangle),
@@ -156,7 +156,7 @@ def weighted_sum() -> Canvas:
 
     for x, name in [(94, "weight"), (180, "value"), (288, "product"), (480, "every result")]:
         c.text(x, 52, name, bold=True)
-    c.matrix(72, 86, _written(shares, ".2f"), (44, 26), _WORDS, ["of “bank”"], "orange", shades=shares.tolist())
+    c.matrix(72, 86, _written(shares, ".2f"), (44, 26), _WORDS, ["from “bank”"], "orange", shades=shares.tolist())
     c.matrix(136, 86, _written(_VALUES), (44, 26), columns=features, style=seen)
     products = c.matrix(244, 86, _written(shares * _VALUES, ".2f"), (44, 26), columns=features, style=seen)
     for row in products:
