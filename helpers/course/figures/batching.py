@@ -124,7 +124,7 @@ def finishing() -> Canvas:
     c.text(grid[0][1].x, 51, "padded prompts", size=11)
     finished = [["yes" if end in row[width : width + step] else "no" for step in steps] for row in ids]
     names = ["Has row 0 finished?", "Has row 1 finished?"]
-    c.matrix(236, 130, finished, (68, 24), names, style=lambda i, j: "green" if finished[i][j] == "yes" else "plain")
+    c.matrix(236, 130, finished, (68, 24), names)
     c.legend(16, 208, blue="prompt", orange="generated", green="end token (id 2)", faint="padding (id 0)")
     return c
 

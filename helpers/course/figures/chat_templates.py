@@ -59,11 +59,11 @@ def rendering() -> Canvas:
 
 
 def one_bos() -> Canvas:
-    """Llama's encode gives a plain prompt one BOS, and a rendered chat two. With add_special_tokens=False, it gives the
-    plain prompt no BOS, and the rendered chat one. Each setting is right for only one kind of text."""
+    """Llama's encode gives a raw prompt one BOS, and a rendered chat two. With add_special_tokens=False, it gives the
+    raw prompt no BOS, and the rendered chat one. Each setting is right for only one kind of text."""
     c = _titled("With Llama's tokenizer, each setting suits only one kind of text", 250)
     columns = [(130, "encode(text)", ["BOS"]), (330, "encode(text,\n  add_special_tokens=False)", [])]
-    rows = [(86, "a plain prompt", ["Hi"]), (152, "a rendered chat", ["BOS", "..."])]
+    rows = [(86, "a raw prompt", ["Hi"]), (152, "a rendered chat", ["BOS", "..."])]
     for y, name, _ in rows:
         c.text(16, y + 12, name, align="left")
     for x, call, added in columns:

@@ -67,7 +67,7 @@ def _two_bos(tokenizer: Any, text: str) -> list[int]:
 
 @for_encode_once("BOS never added")
 def _never_added(tokenizer: Any, text: str) -> list[int]:
-    """You never let the tokenizer add a BOS. That is right for a rendered chat. But a plain prompt has no BOS of its
+    """You never let the tokenizer add a BOS. That is right for a rendered chat. But a raw prompt has no BOS of its
     own, and Llama needs one."""
     return encode_with_controls(tokenizer, text)
 
