@@ -131,11 +131,11 @@ def expected_tokens() -> Canvas:
 
 
 def acceptance_rule() -> Canvas:
-    """Bars for three tokens. The draft offers them with probabilities 0.2, 0.2 and 0.6, and 0.2 of each is kept. The
-    rejected 0.4 of token 2 equals what the target is still owed: 0.3 for token 0, and 0.1 for token 1."""
+    """Bars for three tokens. The draft model offers them with probabilities 0.2, 0.2 and 0.6, and 0.2 of each is kept.
+    The rejected 0.4 of token 2 equals what the target is still owed: 0.3 for token 0, and 0.1 for token 1."""
     c = _titled("The rejected probability is exactly what is still owed", 352)
     left, unit = 76, 540
-    halves = [(48, "The draft offers, q", _DRAFTED, "red"), (196, "The target wants, p", _TARGET, "orange")]
+    halves = [(48, "The draft model offers, q", _DRAFTED, "red"), (196, "The target wants, p", _TARGET, "orange")]
     extras = []
     for top, heading, probabilities, style in halves:
         c.text(16, top, heading, align="left", bold=True)
@@ -155,10 +155,10 @@ def acceptance_rule() -> Canvas:
 
 
 def two_dice() -> Canvas:
-    """Token 2 is accepted if its die falls in the first third of the range from 0 to 1. A die of 0.1 accepts it, and
-    one more token is drawn from the target's next distribution. A die of 0.4 rejects it, and a token is drawn from
-    the leftover in its place."""
-    c = _titled("A die below p / q = 1/3 accepts the drafted token 2", 250)
+    """Token 2 is accepted if its random number falls in the first third of the range from 0 to 1. The number 0.1
+    accepts it, and one more token is drawn from the target's next distribution. The number 0.4 rejects it, and a token
+    is drawn from the leftover in its place."""
+    c = _titled("A random number below p / q = 1/3 accepts token 2", 250)
     chance, left, unit = _TARGET[2] / _DRAFTED[2], 24, 240
     for y, die in [(84, 0.1), (184, 0.4)]:
         c.box(left, y, unit * chance, 24, "accept", "green")
@@ -166,7 +166,7 @@ def two_dice() -> Canvas:
         for value, label in [(0, "0"), (chance, "1/3"), (1, "1")]:
             c.text(left + unit * value, y + 36, label, size=11)
         c.arrow((left + unit * die, y - 22), (left + unit * die, y))
-        c.text(left + unit * die, y - 32, f"die {die}")
+        c.text(left + unit * die, y - 32, f"{die}")
         c.arrow((left + unit + 8, y + 12), (302, y + 12))
         if die < chance:
             first = c.box(310, y, 30, 24, "2", "green", code=True)
