@@ -140,7 +140,7 @@ def sharing_tensors() -> Canvas:
 
     c.text(16, 50, "Wrong: one LayerCache for both", "red", align="left")
     only = c.box(86, 122, 100, 28, "LayerCache", code=True)
-    for x, name in ((76, "lender"), (196, "borrower")):
+    for x, name in ((76, "borrower"), (196, "lender")):
         c.text(x, 82, name)
         c.arrow((x, 94), (only.centre[0] + (x - only.centre[0]) / 3, only.y))
     cropped = c.tokens(32, 200, words, ["blue"] * 3 + ["red"] * 2)
@@ -162,7 +162,7 @@ def sharing_tensors() -> Canvas:
 
 def serving_loop() -> Canvas:
     """Four steps of the loop, with a batch size of 2. A is admitted in step 1. B is admitted in step 2, and retires in
-    the same step. C takes B's place in step 3. Every token that a step chooses is fed in the next step."""
+    the same step. C takes B's place in step 3. A chosen token is fed in the next step, unless it ends a reply."""
     c = _titled("Every step admits, runs one pass, chooses and retires", 334)
     steps = [
         ("A", "A0 A1 A2 A3", "A4", ""),
@@ -207,7 +207,7 @@ def _stream(c: Canvas, top: float, arrivals: list[tuple[str, str]], stops: list[
 def streaming() -> Canvas:
     """With the stop string "day, Fri", the stream holds back "day" and then "day,", and yields them once " then" rules
     the stop string out. In the name Győr, it holds back half a character until the second half arrives."""
-    c = _titled("A stream holds back text that the next token may change", 436)
+    c = _titled("A stream holds back text until it is safe to show", 436)
     c.text(16, 46, "token", "faint", align="left", size=11)
     c.text(170, 46, "the whole reply so far, decoded", "faint", align="left", size=11)
     c.text(16, 70, 'With the stop string "day, Fri"', align="left")
