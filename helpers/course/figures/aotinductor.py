@@ -106,7 +106,7 @@ def mirrored() -> Canvas:
 def gaps_in_memory() -> Canvas:
     """A column of a table lies in every second place of memory. Torch skips the gaps, and reads The capital of France
     is. The package reads the first five places, and gets The The capital The of."""
-    c = _card(290, "The package reads five ids in a row, gaps included")
+    c = _card(290, "The package reads five neighbouring places, gaps included")
     memory = [word for pair in zip(_PROMPT, [_PROMPT[0]] * 5, strict=True) for word in pair]
     readers = [
         (52, "torch reads every second place", range(0, 10, 2), "green"),
