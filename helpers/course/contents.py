@@ -13,11 +13,11 @@ from helpers.course.lessons import lesson_number, notebook_path
 GLOSSARY = Path(__file__).with_name("glossary.md")
 PROBLEMS = {
     "Batched chat with Llama 3.1 fails for want of a pad token": ["02", "03", "11"],
-    "A 4-bit QLoRA chatbot gets slower with every turn": ["05", "04", "06", "07"],
-    "An 8-bit GPTQ model gives gibberish or NaN, and its 4-bit twin works": ["08"],
-    "An AOTInductor export prints word salad, and won't plug into `generate()`": ["10", "01", "09"],
+    "A 4-bit QLoRA chatbot gets slower with every turn": ["03b", "04", "05", "06", "07"],
+    "An 8-bit GPTQ model gives gibberish or NaN, and its 4-bit twin works": ["06", "08"],
+    "An AOTInductor export prints word salad, and won't plug into `generate()`": ["01", "04", "09", "10"],
 }
-"""The lessons on each, beginning with one that can be started cold."""
+"""The short path through the lessons for each problem, as in the README."""
 
 
 @dataclass(frozen=True)
@@ -60,5 +60,5 @@ def problems(entries: Collection[Entry]) -> str:
         for problem, (first, *more) in PROBLEMS.items()
         if first in links
     ]
-    header = "## Came with one problem?\n\n| Problem | Start here | More |\n|:--|:--|:--|"
+    header = "## Came with one problem?\n\n| Problem | Start here | Then |\n|:--|:--|:--|"
     return "\n".join([header, *rows]) if rows else ""

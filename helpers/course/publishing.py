@@ -10,7 +10,9 @@ from nbgrader.preprocessors import ClearSolutions, SaveCells
 from helpers.course import figures, install_cell, repairs
 from helpers.course.editions.history import STAMP, edition_of
 from helpers.course.editions.recording import record
-from helpers.course.lessons import RELEASED, lesson_named, lesson_names, notebook_path, solutions_folder
+from helpers.course.lessons import CHECKOUT, RELEASED, lesson_named, lesson_names, notebook_path, solutions_folder
+
+README_FIGURES = {"04-figure-cache_step": CHECKOUT / "docs" / "images" / "cache_step.png"}
 
 
 def learner_version(lesson: str, address: str | None = None) -> str:
@@ -57,6 +59,9 @@ def _redraw_figures(lesson: str) -> None:
     notebook = nbformat.read(path, as_version=4)
     if figures.redraw(notebook, lesson):
         path.write_text(nbformat.writes(notebook) + "\n", encoding="utf-8", newline="\n")
+    for cell in notebook.cells:
+        if cell.get("id") in README_FIGURES:
+            README_FIGURES[cell.id].write_bytes(figures.png_in(cell))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import pytest
 from nbformat.sign import NotebookNotary
 from playwright.sync_api import expect
 
+from helpers.course.figures.canvas import SHARPNESS, WIDTH
 from helpers.course.lessons import CHECKOUT, lesson_number, notebook_path, solutions_folder
 from tests.course.browser import (
     NEEDS_BROWSER,
@@ -120,6 +121,18 @@ def test_links_open_the_source_read_only_and_the_start_page(page, visit, lab):
     page.get_by_role("tab", name=BLANK).click()
     notebook(page).get_by_role("link", name="the start page").click()
     expect(notebook(page).locator("h1")).to_contain_text("decodelab")
+
+
+def test_figures_show_plumbing_is_folded_and_a_term_opens_the_glossary(page, visit):
+    visit(BLANK)
+    figure = notebook(page).locator(".jp-RenderedMarkdown img").first
+    figure.scroll_into_view_if_needed()
+    expect(figure).to_have_js_property("naturalWidth", WIDTH * SHARPNESS)
+    assert len(figure.get_attribute("alt").split()) >= 10
+    expect(notebook(page).locator(".jp-InputPlaceholder").first).to_contain_text("@title")
+
+    notebook(page).get_by_role("link", name="KV cache", exact=True).first.click()
+    expect(page.locator(".jp-MarkdownViewer").get_by_role("heading", name="KV cache")).to_be_in_viewport()
 
 
 def test_a_reopened_widget_says_to_run_its_cell(page, visit, lab):

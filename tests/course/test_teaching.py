@@ -1,6 +1,5 @@
 """What every lesson gives a newcomer: figures, predictions, hints that ask, folded answers and defined terms."""
 
-import base64
 import inspect
 import io
 import re
@@ -16,6 +15,7 @@ from helpers.course.contents import GLOSSARY
 from helpers.course.figures.canvas import SHARPNESS, STYLES, WIDTH, Canvas
 from helpers.course.grading.lesson import is_demo
 from helpers.course.lessons import lesson_names, notebook_path, solutions_folder
+from helpers.course.publishing import README_FIGURES
 
 LARGEST_FIGURE = 45_000  # Bytes.
 LONGEST_OPEN_DEMO = 25  # Lines.
@@ -42,11 +42,12 @@ def test_each_figure_is_in_its_cell_with_alt_text_and_is_small(lesson, notebook)
     assert len(drawings) >= 3
     for cell, _ in drawings:
         image = BeautifulSoup(cell.source, "html.parser").img
-        png = base64.b64decode(image["src"].removeprefix("data:image/png;base64,"))
+        png = figures.png_in(cell)
         picture = Image.open(io.BytesIO(png))
         assert len(image["alt"].split()) >= 10, cell.id
         assert len(png) <= LARGEST_FIGURE and picture.width == WIDTH * SHARPNESS, cell.id
         assert not picture.has_transparency_data, "dark text would vanish on a dark page"
+        assert cell.id not in README_FIGURES or README_FIGURES[cell.id].read_bytes() == png
 
 
 def test_no_figure_is_stale_or_unused(lesson, notebook):
@@ -64,7 +65,7 @@ def test_no_text_of_a_figure_is_cut_off_or_covered(lesson, notebook):
 
 
 def test_faults_in_a_figure_are_found():
-    canvas = Canvas(100)
+    canvas = Canvas("", 100)
     canvas.text(WIDTH, 20, "edge")
     canvas.text(50, 20, "tiny", size=8)
     canvas.box(10, 40, 20, 20, "too wide")
@@ -79,7 +80,7 @@ def test_faults_in_a_figure_are_found():
 
 
 def test_the_png_keeps_each_styles_colour():
-    canvas = Canvas(60)
+    canvas = Canvas("", 60)
     boxes = [canvas.box(10 + 70 * index, 10, 60, 40, "text", style) for index, style in enumerate(STYLES)]
     picture = Image.open(io.BytesIO(canvas.png())).convert("RGB")
     fills = [picture.getpixel((SHARPNESS * (box.x + 6), SHARPNESS * (box.y + 6))) for box in boxes]

@@ -44,6 +44,10 @@ def redraw(notebook: NotebookNode, lesson: str) -> bool:
     return bool(stale)
 
 
+def png_in(cell: NotebookNode) -> bytes:
+    return base64.b64decode(cell.source.partition("base64,")[2].removesuffix('">'))
+
+
 def _code(draw: Drawing) -> str:
     """A digest of the code that draws a figure. The pixels can't serve, since they vary with matplotlib's version."""
     source = inspect.getsource(import_module(draw.__module__)) + inspect.getsource(canvas)

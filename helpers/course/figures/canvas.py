@@ -76,7 +76,8 @@ class Box:
 
 
 class Canvas:
-    def __init__(self, height: int) -> None:
+    def __init__(self, title: str, height: int) -> None:
+        """The title states the figure's point."""
         self.height = height
         self._figure = Figure(figsize=(WIDTH / 72, height / 72), dpi=72 * SHARPNESS)  # A point is a pixel of the page.
         self._agg = FigureCanvasAgg(self._figure)
@@ -84,6 +85,7 @@ class Canvas:
         self._card.set_axis_off()
         self._plots: list[Any] = []
         self._boxed: list[tuple[Any, Box]] = []
+        self.text(16, 18, title, align="left", bold=True)
 
     def text(
         self,
@@ -157,6 +159,8 @@ class Canvas:
                 name = style if isinstance(style, str) else style(i, j)
                 fill = STYLES[name].fill if shades is None else to_rgba(STYLES[name].edge, 0.7 * shades[i][j])
                 self._card.add_patch(patches.Rectangle((box.x, box.y), *cell, fc=fill, ec="#9ca3af", lw=0.7))
+                if shades is None and STYLES[name].dashes != "solid":
+                    self._outline(box, STYLES[name])
                 self._label(box, str(values[i][j]), "faint" if name == "faint" else "plain", 12, code=True)
         for i, name in enumerate(rows):
             self.text(x - 6, y + (i + 0.5) * height, name, align="right")
@@ -230,6 +234,11 @@ class Canvas:
         found += ["a plot's labels leave the card" for axes in self._plots if not _holds(card, self._extent(axes))]
         overlaps = [pair for pair in combinations(texts, 2) if _overlap(extents[pair[0]], extents[pair[1]])]
         return found + [f"{first.get_text()!r} lies on {second.get_text()!r}" for first, second in overlaps]
+
+    def _outline(self, cell: Box, look: Style) -> None:
+        """Mark a cell of a matrix with its style's border, just inside the lines of the grid."""
+        corner, width, height = (cell.x + 1.5, cell.y + 1.5), cell.width - 3, cell.height - 3
+        self._card.add_patch(patches.Rectangle(corner, width, height, fill=False, ec=look.edge, ls=look.dashes, lw=0.7))
 
     def _label(self, box: Box, label: str, style: str, size: float, code: bool) -> None:
         if label:

@@ -44,7 +44,7 @@ def coloured_reply(tokenizer: Any, reply: list[int], drafts: Sequence[list[int]]
     accepted = sum(len(each.accepted) for each in passes)
     drafted = accepted + sum(len(each.rejected) for each in passes)
     return join(
-        legend(green="drafted and accepted", red="drafted and thrown away", strong="the model's own (one in each pass)"),
+        legend(green="drafted and accepted", red="drafted and thrown away", strong="the model's own, one in each pass"),
         paragraph(*chips),
         paragraph(f"{len(reply)} tokens in {len(passes)} passes. Drafted tokens accepted: {accepted} of {drafted}."),
     )
