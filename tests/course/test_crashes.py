@@ -80,9 +80,9 @@ CAUSES = {
     "len = 2\nreturn len(items)": "not a function",
     # Attributes
     "return config.heads": "`config['heads']`",
-    "return items.shape": "That belongs to tensors",
+    "return items.shape": "Only tensors have that",
     "x.append(1)": "`torch.cat`",
-    "return [x].shape": "Each of its items has one",
+    "return [x].shape": "Each of its items has that",
     "return x.sofmax(-1)": "Did you mean `softmax`?",
     "return x.logits": "It is the logits already",
     # Square brackets

@@ -46,7 +46,7 @@ def test_a_new_start_page_lists_every_lesson_and_the_four_problems(tmp_path):
     assert page.startswith(f"**0 of {20 * len(lesson_names())} points.** Begin with [01 ")
     assert all(f"]({name}/{name}.ipynb)" in page for name in lesson_names())
     assert re.search(r"\| \[04 · The KV cache]\(04_kv_cache/04_kv_cache.ipynb\) \| \d+ min \| 0 of 20 \|", page)
-    assert "4-bit twin works | [08 · GPTQ gibberish]" in page.partition("one problem")[2]
+    assert re.search(r"4-bit twin works \| \[06 .* \| \[08 · GPTQ gibberish]", page.partition("one problem")[2])
 
 
 def test_start_keeps_the_learners_notes_and_runs_none_of_their_code_without_the_lab(tmp_path):

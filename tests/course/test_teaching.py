@@ -68,7 +68,7 @@ def test_faults_in_a_figure_are_found():
     canvas = Canvas("", 100)
     canvas.text(WIDTH, 20, "edge")
     canvas.text(50, 20, "tiny", size=8)
-    canvas.box(10, 40, 20, 20, "too wide")
+    canvas.box(90, 40, 20, 20, "too wide")
     canvas.text(200, 60, "upper")
     canvas.text(205, 63, "lower")
     assert canvas.faults() == [

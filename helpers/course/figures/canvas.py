@@ -176,9 +176,8 @@ class Canvas:
         """Draw an arrow through `points`. A `bend` of about 0.3, of either sign, curves its last stretch."""
         if len(points) > 2:
             self.line(*points[:-1], style=style, weight=weight)
-        look = {"color": STYLES[style].edge, "lw": weight, "mutation_scale": 11, "shrinkA": 0, "shrinkB": 1}
-        curve = f"arc3,rad={bend}"
-        arrow = patches.FancyArrowPatch(*points[-2:], arrowstyle="-|>", connectionstyle=curve, zorder=2, **look)
+        arrow = patches.FancyArrowPatch(points[-2], points[-1], arrowstyle="-|>", shrinkA=0, shrinkB=1, zorder=2)
+        arrow.set(color=STYLES[style].edge, linewidth=weight, mutation_scale=11, connectionstyle=f"arc3,rad={bend}")
         self._card.add_patch(arrow)
 
     def circle(self, centre: Point, radius: float, label: str = "", style: str = "plain") -> Box:
