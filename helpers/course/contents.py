@@ -10,7 +10,6 @@ from urllib.parse import quote
 from helpers.course.grading.lesson import Lesson
 from helpers.course.lessons import lesson_number, notebook_path
 
-GLOSSARY = Path(__file__).with_name("glossary.md")
 PROBLEMS = {
     "Batched chat with Llama 3.1 fails for want of a pad token": ["02", "03", "11"],
     "A 4-bit QLoRA chatbot gets slower with every turn": ["03b", "04", "05", "06", "07"],

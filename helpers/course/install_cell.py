@@ -15,6 +15,14 @@ NOTE = """
 {steps} The cell installs the packages that the lessons need. \
 Colab forgets installs and uploads when its runtime ends, so do this again in each new runtime.
 
+On Colab, the links to the glossary lead nowhere. To look up a term such as "logits", add a code cell with these lines:
+
+```python
+from helpers.course.glossary import define
+
+define("logits")
+```
+
 </details>"""
 FROM_REPOSITORY = (
     "Run the cell below, which takes the course from [its repository]({address}). If the repository is private, "

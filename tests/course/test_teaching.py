@@ -11,8 +11,8 @@ from bs4 import BeautifulSoup
 from PIL import Image
 
 from helpers.course import figures
-from helpers.course.contents import GLOSSARY
 from helpers.course.figures.canvas import SHARPNESS, STYLES, WIDTH, Canvas
+from helpers.course.glossary import entries
 from helpers.course.grading.lesson import is_demo
 from helpers.course.lessons import lesson_names, notebook_path, solutions_folder
 from helpers.course.publishing import README_FIGURES
@@ -115,8 +115,7 @@ def test_a_long_demo_is_folded_for_jupyterlab_and_colab_and_says_what_it_does(no
 
 
 def test_each_link_to_the_glossary_leads_to_a_term(prose):
-    terms = re.findall(r"^### (.+)", GLOSSARY.read_text(encoding="utf-8"), re.MULTILINE)
-    assert terms == sorted(set(terms), key=str.lower)
+    terms = entries()
     assert "(../../helpers/course/glossary.md)" in prose
     linked = set(re.findall(r"glossary\.md#([^)]+)\)", prose))
     assert linked - {term.replace(" ", "-") for term in terms} == set()

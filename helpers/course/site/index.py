@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from nbformat import NotebookNode
 from nbformat.v4 import new_markdown_cell, new_notebook
 
-from helpers.course.contents import GLOSSARY, Entry, problems
+from helpers.course.contents import Entry, problems
+from helpers.course.glossary import GLOSSARY
 
 INTRODUCTION = """\
 # decodelab

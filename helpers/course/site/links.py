@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlsplit
 from bs4 import BeautifulSoup
 
 from helpers.course import repository
-from helpers.course.contents import GLOSSARY
+from helpers.course.glossary import GLOSSARY
 
 TARGET = "data-target"
 CHECKOUT_FROM_LESSON = "../../"
