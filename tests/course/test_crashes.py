@@ -77,6 +77,7 @@ CAUSES = {
     "return config.get('layers') * 2": "is None for this input",
     "return x.size[0]": "has not been called",
     "return x.shape(0)": "not a method",
+    "return model.lm_head.weight(x)": "not a layer that can be called",
     "len = 2\nreturn len(items)": "not a function",
     # Attributes
     "return config.heads": "`config['heads']`",

@@ -101,6 +101,21 @@ def test_a_search_finds_the_likely_fault(code, cause):
     assert cause in unlisted(code).detail.partition("\nLikely: ")[2]
 
 
+def test_a_search_goes_on_past_an_edit_that_breaks_a_default_value():
+    code = "def position_ids(mask, first=0):\n    return (mask.cumsum(-1) - 1).clamp(min=first).flip(-1)"
+    assert "`flip` should not be applied here" in unlisted(code).detail
+
+
+def test_an_answer_that_is_all_nan_is_not_likened_to_another_fault():
+    code = (
+        "def one_head(queries, keys, values):\n"
+        "    mask = torch.ones(len(keys), len(keys)).triu(1) * -math.inf\n"
+        "    return (queries @ keys.T / math.sqrt(keys.shape[1]) + mask).softmax(-1) @ values"
+    )
+    detail = verdict_on("03b_inside_the_model", "one_head", code).detail
+    assert "0 times infinity" in detail and "a step is missing" not in detail
+
+
 def test_a_step_that_only_the_reference_has_is_named():
     code = (
         "def cache_bytes(config, tokens, batch, dtype):\n"

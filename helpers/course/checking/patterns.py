@@ -43,7 +43,8 @@ def _of_lengths(expected: Any, actual: Any, tolerance: float) -> str:
 def _of_numbers(expected: Tensor, actual: Tensor, tolerance: float) -> str:
     if (actual.isnan() & ~expected.isnan()).any():
         return (
-            "Your result holds NaN. Look for 0 / 0, the log of 0, an `exp` that overflows, or infinity minus infinity."
+            "Your result holds NaN. Look for 0 / 0, 0 times infinity, infinity minus infinity, the log of 0, "
+            "or an `exp` that overflows."
         )
     if len(expected.unique()) < 2 or not (expected.isfinite().all() and actual.isfinite().all()):
         return ""

@@ -54,6 +54,16 @@ class Source:
             exec(compile(module, FILENAME, "exec", flags=__future__.annotations.compiler_flag), self.namespace)
         return self.namespace[answer.name]
 
+    def build_if_valid(self) -> Callable[..., Any] | None:
+        """Return None if an edit has made the definition itself fail.
+
+        For example, a `break` may now be outside its loop, or a default value may name an argument.
+        """
+        try:
+            return self.build()
+        except Exception:
+            return None
+
     def parent(self, node: ast.AST) -> ast.AST | None:
         return self._parents.get(node)
 

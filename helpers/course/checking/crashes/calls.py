@@ -43,9 +43,19 @@ def not_callable(scene: Scene, node: ast.Call) -> str | None:
     function = scene.operand(node.func)
     if callable(function.value):
         return None
+    arguments, _ = scene.arguments(node)
+    if _holds_floats(function) and any(map(_holds_floats, arguments)):
+        return (
+            f"{function.described}, and not a layer that can be called. It holds only numbers, so use it in "
+            "arithmetic, or pass it to a function."
+        )
     if isinstance(node.func, ast.Attribute):
         return f"{function.described}, and not a method. Leave out the round brackets, or index it with square ones."
     return f"{function.described}, and not a function. Has a variable of yours taken the function's name?"
+
+
+def _holds_floats(operand: Operand) -> bool:
+    return isinstance(operand.value, Tensor) and operand.value.is_floating_point()
 
 
 def arguments_do_not_bind(scene: Scene, node: ast.Call) -> str | None:

@@ -5,7 +5,6 @@ is called likely, and not certain.
 """
 
 from collections.abc import Iterator
-from contextlib import suppress
 
 from helpers.course.checking.evidence import Evidence, patiently
 from helpers.course.checking.repair import blocks, expressions, idioms
@@ -26,8 +25,9 @@ def find_repair(evidence: Evidence) -> str:
     for index in {*evidence.failing[:2], len(evidence.cases) - 1}:  # Several inputs, so that more branches run.
         bench.learn(replay(evidence.exercise, source, evidence.cases[index]))
     for edit in patiently(_edits(bench)):
-        with edit.applied(), suppress(SyntaxError):  # Such as a `break` that has been moved out of its loop.
-            if evidence.is_right(source.build()):
+        with edit.applied():
+            copy = source.build_if_valid()
+            if copy is not None and evidence.is_right(copy):
                 return f"{edit.cause} {edit.instruction()}, and your answer passes."
     return ""
 

@@ -3,7 +3,8 @@
 import ast
 import inspect
 from collections.abc import Iterator
-from contextlib import suppress
+
+from torch import Tensor
 
 from helpers.course.checking.evidence import Evidence, patiently
 from helpers.course.checking.repair.edit import Edit, Workbench, changed
@@ -17,13 +18,19 @@ def find_omission(evidence: Evidence) -> str:
     """Return "" if leaving out no single step makes the reference give the answer's results."""
     reference = evidence.exercise.reference
     source = Source.of(reference, vars(inspect.getmodule(reference)))
-    if source is None:
+    if source is None or _gives_only_nan(evidence):
         return ""
     for edit in patiently(_omissions(Workbench(source))):
-        with edit.applied(), suppress(SyntaxError):
-            if evidence.behaves_like_the_answer(source.build()):
+        with edit.applied():
+            copy = source.build_if_valid()
+            if copy is not None and evidence.behaves_like_the_answer(copy):
                 return f"a step is missing. A right answer gives exactly your results if it leaves out {edit.cause}."
     return ""
+
+
+def _gives_only_nan(evidence: Evidence) -> bool:
+    """Unrelated faults turn every result into NaN, so a likeness to such an answer shows nothing."""
+    return all(isinstance(outcome.value, Tensor) and outcome.value.isnan().all() for outcome in evidence.actual)
 
 
 def _omissions(bench: Workbench) -> Iterator[Edit]:
