@@ -2,10 +2,13 @@
 
 import nbformat
 import pytest
+from nbgrader.utils import compute_checksum
 
 from helpers.course import install_cell
+from helpers.course.editions.history import STAMP
 from helpers.course.grading.lesson import Lesson
 from helpers.course.lessons import CHECKOUT, lesson_names, notebook_path
+from helpers.course.repairs import NOTE, is_repair
 from tests.grading import cohort
 from tests.grading.submissions import Work
 
@@ -21,10 +24,19 @@ def course(tmp_path_factory):
 
 
 @pytest.mark.parametrize("lesson", LESSONS)
-def test_generate_assignment_makes_the_committed_notebook_but_for_colabs_cell(lesson, course):
+def test_generate_assignment_makes_the_committed_notebook_but_for_what_publishing_adds(lesson, course):
+    """Publishing adds Colab's cell, the edition's name, and the broken code of each repair."""
     made = nbformat.read(notebook_path(lesson, course / "release"), as_version=4)
+    committed = nbformat.read(notebook_path(lesson), as_version=4)
     install_cell.add_to(made, lesson, address=None)
-    assert nbformat.writes(made) == notebook_path(lesson).read_text(encoding="utf-8").strip()
+    del committed.metadata[STAMP]
+    for stock, ours in zip(made.cells, committed.cells, strict=True):
+        if is_repair(ours.source):
+            signature = ours.source.partition(NOTE)[0]
+            assert stock.source == f"{signature}# YOUR CODE HERE\n    raise NotImplementedError()"
+            assert ours.metadata.nbgrader.checksum == compute_checksum(ours)
+            ours.source, ours.metadata.nbgrader.checksum = stock.source, stock.metadata.nbgrader.checksum
+    assert nbformat.writes(made) == nbformat.writes(committed)
 
 
 def test_autograde_gives_each_exercise_the_points_that_it_earns(course):

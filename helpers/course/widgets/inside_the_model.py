@@ -11,7 +11,7 @@ from torch import Tensor
 from helpers.course.plain_llama import ModelWeights, attention_maps
 from helpers.course.widgets import plots
 from helpers.course.widgets.controls import explorer, text_box
-from helpers.course.widgets.page import Markup, alert, join, paragraph
+from helpers.course.widgets.page import Markup, join, paragraph
 
 MOST_TOKENS = 14  # A larger map has no room for its numbers.
 LONGEST_LABEL = 12  # Characters.
@@ -27,7 +27,7 @@ def attention_explorer(weights: ModelWeights, tokenizer: Any, text: str) -> ipyw
     def render(text: str, layer: int, head: int) -> Markup:
         ids = tokenizer.encode(text)
         if len(ids) < 2:
-            return alert("Type a text of at least two tokens.")
+            return paragraph("Type a text of at least two tokens.")
         shown = tuple(ids[:MOST_TOKENS])
         shares = maps_of(shown)[layer, head]
         on_first = float(shares[1:, 0].mean())
