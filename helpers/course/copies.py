@@ -9,6 +9,7 @@ from pathlib import Path
 from nbformat import NotebookNode
 from nbgrader.utils import is_solution
 
+from helpers.course.editions.history import stamp_in
 from helpers.course.grading.lesson import Lesson, is_demo
 from helpers.course.grading.reading import MAX_NOTEBOOK_BYTES, Cell, read_cells, recognise
 from helpers.course.grading.rebuilding import ADDED, rebuild
@@ -30,6 +31,10 @@ class Copy:
     saved: float = 0
     problem: str = ""
     data: bytes = b""
+
+    @cached_property
+    def stamp(self) -> str:
+        return stamp_in(self.data)
 
     @cached_property
     def rebuilt(self) -> NotebookNode:

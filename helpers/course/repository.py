@@ -1,4 +1,4 @@
-"""The web address of the course's repository, for the install lines and links that learners see."""
+"""The course's repository: asking git about it, and its web address, for the install lines and links."""
 
 import re
 import subprocess
@@ -37,14 +37,18 @@ def file_link(repository: str, path: str) -> str:
     return f"{repository}/{pages[0]}/{quote(path, safe='/#')}" if pages else repository
 
 
-def _origin() -> str:
+def git(*arguments: str) -> bytes:
+    """What git prints in the course's checkout. The result is empty if there is no git, or no repository."""
     if not (CHECKOUT / ".git").exists():  # Otherwise git would answer for a repository in a folder above.
-        return ""
-    command = ["git", "-C", str(CHECKOUT), "remote", "get-url", "origin"]
+        return b""
     try:
-        return subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace").stdout
+        return subprocess.run(["git", "-C", str(CHECKOUT), *arguments], capture_output=True).stdout
     except OSError:
-        return ""
+        return b""
+
+
+def _origin() -> str:
+    return git("remote", "get-url", "origin").decode(errors="replace")
 
 
 def _web_address(remote: str) -> str | None:

@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 
 from helpers.course.copies import Copy, Found, all_lessons, find_copies
-from helpers.course.editions.history import STAMP, digests
+from helpers.course.editions.history import digests
 from helpers.course.editions.origins import is_outdated, origins
 from helpers.course.editions.saving import updated
 from helpers.course.grading.reading import NO_LESSON, read_cells
@@ -66,15 +66,16 @@ def waiting(folder: Path) -> list[str]:
 def has_update(copy: Copy) -> bool:
     if copy.problem or is_unknown(copy):
         return False
-    stamp = _stamp(copy)
-    return stamp != copy.lesson.edition if stamp else is_outdated(copy.lesson, copy.cells)
+    if copy.stamp:
+        return copy.stamp != copy.lesson.edition
+    return is_outdated(copy.lesson, copy.cells)
 
 
 def is_unknown(copy: Copy) -> bool:
     """Whether a notebook is of an edition that is not in the record. If an editor dropped the stamp, go by the ids."""
     history = copy.lesson.history
-    if stamp := _stamp(copy):
-        return stamp not in history.editions
+    if copy.stamp:
+        return copy.stamp not in history.editions
     like_ours = re.compile(rf"{lesson_number(copy.lesson.name)}-[a-z][a-z0-9_-]*")
     return any(like_ours.fullmatch(cell.id) and cell.id not in history.by_id for cell in copy.cells)
 
@@ -86,17 +87,12 @@ def is_untouched(copy: Copy) -> bool:
     return all(cell in found and digests(cell.source) == found[cell].version.lines for cell in written)
 
 
-def _stamp(copy: Copy) -> str:
-    metadata = json.loads(copy.data).get("metadata")
-    return str(metadata.get(STAMP, "")) if isinstance(metadata, dict) else ""
-
-
 def _learners_copies(folder: Path, found: Found) -> list[Copy]:
     copies = sorted([*found.counted.values(), *found.others], key=lambda copy: (copy.lesson.name, copy.path))
-    return [copy for copy in copies if not _is_others(copy.path, folder)]
+    return [copy for copy in copies if not _is_in_a_checkout_or_grades(copy.path, folder)]
 
 
-def _is_others(path: Path, folder: Path) -> bool:
+def _is_in_a_checkout_or_grades(path: Path, folder: Path) -> bool:
     """Whether a notebook belongs to another download of the course, or to a folder of grades."""
     parents = [parent for parent in path.parents if parent.is_relative_to(folder)]
     courses = [parent.parent for parent in parents if parent.name in ("notebooks", "solutions")]
@@ -106,13 +102,13 @@ def _is_others(path: Path, folder: Path) -> bool:
 
 def _update(copy: Copy, folder: Path, keep: bool) -> Outcome:
     """The old file is safe on the disk before the notebook is replaced, and the notebook is replaced in one step."""
-    path = Path(os.path.realpath(copy.path))  # A link stays a link.
+    path = Path(os.path.realpath(copy.path))  # Replace the file behind a link, and not the link.
     try:
         if not os.access(path, os.W_OK) or not os.access(path.parent, os.W_OK):
             raise UsageError("The file or its folder is read-only. Make it writable, or copy it to another folder.")
         data = updated(copy.lesson, copy.data)
-        read_cells(data)  # It must still be small enough to be graded.
-        if path.read_bytes() == data:  # Another link to the same file came first.
+        read_cells(data)  # This raises if the updated notebook is too large to be graded.
+        if path.read_bytes() == data:  # The file was already updated through another link to it.
             return Outcome(copy.path)
         old_file = _keep(copy, folder) if keep else None
         _replace(path, data, copy.data)
@@ -143,7 +139,7 @@ def _replace(path: Path, data: bytes, expected: bytes) -> None:
 
 @contextmanager
 def _written_beside(path: Path, data: bytes, like: Path) -> Iterator[Path]:
-    """A hidden file that holds `data`. It has the time of `like`, since the time decides which copy counts."""
+    """A hidden file that holds `data`. It gets the date of `like`, since dates decide which copy counts."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:

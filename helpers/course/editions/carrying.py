@@ -34,9 +34,9 @@ class Carried:
 
     cell: Cell
     ours: NotebookNode | None = None
-    """The lesson's cell that it stands for."""
+    """The lesson's cell that this cell stands for."""
     theirs: Cell | None = None
-    """The learner's cell that it comes from."""
+    """The learner's cell that this cell comes from."""
 
 
 def as_current(lesson: Lesson, theirs: Sequence[Cell]) -> Sequence[Cell]:
@@ -143,7 +143,10 @@ class _Layout:
         return origin is None or bool(typed_lines(cell.source, origin.version, self._lesson.history))
 
     def _place(self, position: int) -> Place:
-        """Below the nearest given cell above it. Under an exercise's text, a cell stays with the answer instead."""
+        """Where a learner's cell goes: under the nearest of the lesson's cells that stood above it.
+
+        A cell between an exercise's text and its answer goes just above the answer instead.
+        """
         above, below = self._theirs[:position], self._theirs[position + 1 :]
         previous = next((cell for cell in reversed(above) if cell in self._origins), None)
         following = next((cell for cell in below if cell in self._origins), None)
@@ -155,7 +158,10 @@ class _Layout:
         return self._beside_answer(place, position)
 
     def _beside_answer(self, place: Place, position: int) -> Place:
-        """Another version of an answer stays on its side of the answer and of the test, since the last one counts."""
+        """Keep a second definition of an answer on the same side of the answer cell and of the test cell.
+
+        The last definition above the test is the one that is graded, so moving it could change the mark.
+        """
         for other, index in self._indexes.items():
             name = grade_id(self._lesson.notebook.cells[index])
             if name and self._theirs[position].defines(re.escape(name.removesuffix("-check"))):

@@ -82,6 +82,14 @@ def edition_of(cells: Iterable[Mapping[str, Any]]) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
+def stamp_in(notebook: bytes) -> str:
+    """The edition that a notebook's metadata names. It is "" for a damaged file, and for the first editions."""
+    try:
+        return str(json.loads(notebook)["metadata"][STAMP])
+    except (ValueError, LookupError, TypeError):
+        return ""
+
+
 @dataclass(frozen=True)
 class History:
     editions: tuple[str, ...] = ()

@@ -13,7 +13,7 @@ from helpers.course.grading.reading import Cell
 class Origin:
     version: Version
     is_extra: bool = False
-    """Whether another cell stands for the published one. This one is a duplicate, or the lower half after a split."""
+    """Whether another cell stands for the version, since this cell is a duplicate or the lower half of a split."""
 
 
 def origins(lesson: Lesson, theirs: Sequence[Cell]) -> dict[Cell, Origin]:
@@ -114,7 +114,10 @@ class _Search:
         return version.id not in self._taken
 
     def _closest(self, lines: tuple[str, ...], versions: list[Version]) -> Version:
-        """An edited cell is of this edition only if its lines show that. Otherwise its old text would stay."""
+        """Prefer an earlier version unless an edited cell has a line that only the current version has.
+
+        `update` keeps a cell of the current version whole, so a wrong guess would leave old text in the lesson.
+        """
         earlier = [version for version in versions if version != self._lesson.versions.get(version.id)]
         current = [version for version in versions if version not in earlier]
         best = closest(lines, [*earlier, *current])

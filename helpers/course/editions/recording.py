@@ -1,12 +1,12 @@
 """Keeping the record of published cells complete. `python -m helpers.course.publishing` does it for every lesson."""
 
 import json
-import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
 
 from helpers.course.editions.history import record_path, recorded
-from helpers.course.lessons import CHECKOUT, notebook_path
+from helpers.course.lessons import notebook_path
+from helpers.course.repository import git
 
 
 def record(lesson: str) -> None:
@@ -22,14 +22,5 @@ def record(lesson: str) -> None:
 def committed(lesson: str) -> Iterator[bytes]:
     """The learner's notebook in each commit that changed it, oldest first. A learner may have cloned any of them."""
     path = f"notebooks/{lesson}/{lesson}.ipynb"
-    for commit in _git("log", "--reverse", "--format=%H", "--", path).decode().split():
-        yield _git("show", f"{commit}:{path}")
-
-
-def _git(*arguments: str) -> bytes:
-    if not (CHECKOUT / ".git").exists():  # Otherwise git would answer for a repository in a folder above.
-        return b""
-    try:
-        return subprocess.run(["git", "-C", str(CHECKOUT), *arguments], capture_output=True).stdout
-    except OSError:
-        return b""
+    for commit in git("log", "--reverse", "--format=%H", "--", path).decode().split():
+        yield git("show", f"{commit}:{path}")

@@ -56,8 +56,10 @@ def _address(lesson: Lesson, theirs: Sequence[Cell]) -> str:
     installed = install_cell.address_in(lesson.notebook.cells[1].source)
     cells = [cell for cell, origin in origins(lesson, theirs).items() if origin.version.id == cell_id]
     old = install_cell.address_in(cells[0].source) if cells else ""
-    is_handouts = any(f"]({old})" in cell.source for cell in theirs if not cell.is_code)
-    return (installed if is_handouts else old) or old or installed
+    came_with_a_handout = any(f"]({old})" in cell.source for cell in theirs if not cell.is_code)
+    if came_with_a_handout:  # A handout also links to its address. A learner types an address only into the cell.
+        return installed or old
+    return old or installed
 
 
 def _addressed(lesson: Lesson, address: str) -> Lesson:
@@ -101,7 +103,7 @@ def _saved_cell(one: Carried, old: Json, lesson: Lesson) -> Json:
 def _source(one: Carried, lesson: Lesson) -> str:
     """The cell's text, with this edition's blank in place of an untouched older one."""
     source = one.cell.source
-    if one.ours and lesson.versions[one.ours.id].lines == digests(source):  # It may differ in its address.
+    if one.ours and lesson.versions[one.ours.id].lines == digests(source):  # Digests ignore the repository's address.
         return one.ours.source
     for blank in filter(is_solution, lesson.notebook.cells):
         if lines := lesson.history.blank_in(source, blank.id):
@@ -117,8 +119,12 @@ def _ids(carried: Sequence[Carried], lesson: Lesson) -> Iterator[str]:
     spare = (cell_id for number in count(1) if (cell_id := f"carried-{number}") not in wanted)
     taken = set(lesson.history.by_id)
     for one in carried:
-        is_usable = VALID_ID.fullmatch(one.cell.id) and one.cell.id not in taken
-        cell_id = one.ours.id if one.ours else one.cell.id if is_usable else next(spare)
+        if one.ours:
+            cell_id = one.ours.id
+        elif VALID_ID.fullmatch(one.cell.id) and one.cell.id not in taken:
+            cell_id = one.cell.id
+        else:
+            cell_id = next(spare)
         taken.add(cell_id)
         yield cell_id
 

@@ -1,6 +1,7 @@
 """Lesson 10's figures."""
 
 from helpers.course.figures.canvas import Canvas
+from helpers.course.widgets.page import visible
 
 _PROMPT = ["The", " capital", " of", " France", " is"]
 
@@ -152,7 +153,7 @@ def three_calls() -> Canvas:
         styles = ["blue"] * start + ["orange"] * (end - start) + ["faint"] * (7 - end)
         x = 122.0
         for slot, style in enumerate(styles):
-            label = "" if style == "faint" else text[slot].replace(" ", "·")
+            label = "" if style == "faint" else visible(text[slot])
             box = canvas.box(x, y, 7.3 * len(text[slot]) + 10, 24, label, style, code=True)
             x += box.width + 3
             if row == 0:

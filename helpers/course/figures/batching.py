@@ -1,6 +1,7 @@
 """Lesson 02's figures."""
 
 from helpers.course.figures.canvas import Canvas
+from helpers.course.widgets.page import visible
 
 _PAD = "pad"
 _SHORT = ["Once", " upon", " a"]
@@ -41,7 +42,7 @@ def three_grids() -> Canvas:
     mask is 0 0 1 1 1, and its three real tokens have the positions 0, 1 and 2."""
     canvas = Canvas("A batch is three grids of the same shape", height=290)
     rows = [_PADDING + _SHORT, _LONG]
-    words = [[token.replace(" ", "·") for token in row] for row in rows]
+    words = [[visible(token) for token in row] for row in rows]
     mask = [[int(token != _PAD) for token in row] for row in rows]
     places = [[max(0, sum(row[: column + 1]) - 1) for column in range(len(row))] for row in mask]
     grids: list[tuple[str, str, list]] = [

@@ -16,6 +16,8 @@ from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from PIL import Image
 
+from helpers.course.widgets.page import visible
+
 WIDTH = 540  # JupyterLab leaves 557 pixels of a 1,024-pixel window.
 SHARPNESS = 2  # Pixels of the image for each pixel of the page, as a high-density screen needs.
 COLOURS = 64  # In the PNG's palette. Fewer colours make a smaller file.
@@ -132,7 +134,7 @@ class Canvas:
         boxes = []
         each_style = [styles] * len(tokens) if isinstance(styles, str) else styles
         for token, style in zip(tokens, each_style, strict=True):
-            label = str(token).replace(" ", "·").replace("\n", "\\n")
+            label = visible(token)
             boxes.append(self.box(x, y, width or 7.3 * len(label) + 10, 24, label, style, code=True))
             x += boxes[-1].width + 3
         return boxes

@@ -3,6 +3,7 @@
 import numpy as np
 
 from helpers.course.figures.canvas import STYLES, Box, Canvas
+from helpers.course.widgets.page import visible
 
 _PROMPT = ["The", " capital", " of", " France", " is"]
 _PROMPT_IDS = [504, 3575, 282, 4649, 314]  # In SmolLM2's vocabulary.
@@ -132,7 +133,7 @@ def _letters(canvas: Canvas, y: float, start: int, pieces: list[str], style: str
     for piece in pieces:
         x = 150 + 22 * start
         canvas.box(x + 1, y, 22 * len(piece) - 2, 26, style=style)
-        for column, letter in enumerate(piece.replace(" ", "·")):
+        for column, letter in enumerate(visible(piece)):
             canvas.text(x + 22 * column + 11, y + 13, letter, size=14, code=True)
         start += len(piece)
 

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from helpers.course.editions.history import recorded
 from helpers.course.grading.lesson import Lesson
 from helpers.course.grading.reading import read_cells, recognise
 from helpers.course.grading.uploads import Upload
@@ -46,7 +45,7 @@ def sort_upload(upload: Upload, lessons: Sequence[Lesson]) -> Sorted:
         named = next((lesson.name for lesson in lessons if lesson.name in str(upload.path)), None)
         return Sorted(upload, named, digest, problem=f"{upload.filename}: {error}")
     answers = [cell.source for cell in cells if any(map(cell.defines, lesson.points))]
-    blank = all(STUB in answer or recorded(lesson.name).blank_in(answer) for answer in answers)
+    blank = all(STUB in answer or lesson.history.blank_in(answer) for answer in answers)
     return Sorted(upload, lesson.name, digest, blank=blank)
 
 

@@ -122,7 +122,7 @@ class Guide:
         return Outline([]) if self._ran_earlier_edition(lesson, outline) else outline
 
     def _ran_earlier_edition(self, lesson: str, outline: Outline) -> bool:
-        """If so, the advice could name a cell or a heading that the open notebook lacks."""
+        """Whether a cell of an earlier edition has run. Advice could then name a cell that the open notebook lacks."""
         earlier = {version.lines for version in recorded(lesson).versions if version.kind in ("code", "demo")}
         earlier -= {digests(cell.source) for cell in outline.cells}
         # One line is no evidence, since the learner may have typed the same line.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from helpers.course.editions.history import STAMP
+from helpers.course.editions.history import stamp_in
 from helpers.course.lessons import notebook_path
 from helpers.course.notebook.names import Names
 
@@ -86,12 +86,12 @@ class Outline:
         return [cell for cell in self.cells if cell in found]
 
 
-def stamp_of(path: Path) -> str | None:
-    """The edition that a notebook says it is of. The first editions don't say."""
+def stamp_of(path: Path) -> str:
+    """The edition that a notebook's file names, or "" if the file can't be read."""
     try:
-        return json.loads(path.read_bytes())["metadata"][STAMP]
-    except (OSError, ValueError, LookupError, TypeError):
-        return None
+        return stamp_in(path.read_bytes())
+    except OSError:
+        return ""
 
 
 def read_cells(path: Path) -> list[dict[str, Any]]:

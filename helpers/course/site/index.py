@@ -1,4 +1,4 @@
-"""The site's pages that are no lesson: the first page and the glossary."""
+"""The site's pages other than the lessons: the first page and the glossary."""
 
 from collections.abc import Sequence
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from helpers.course.plain_llama import ModelWeights, attention_maps
 from helpers.course.widgets import plots
 from helpers.course.widgets.controls import explorer, text_box
-from helpers.course.widgets.page import Markup, join, paragraph
+from helpers.course.widgets.page import Markup, join, paragraph, visible
 
 MOST_TOKENS = 14  # A larger map has no room for its numbers.
 LONGEST_LABEL = 12  # Characters.
@@ -46,8 +46,8 @@ def attention_explorer(weights: ModelWeights, tokenizer: Any, text: str) -> ipyw
 
 
 def _label(token: str) -> str:
-    visible = token.replace(" ", "·").replace("\n", "\\n")
-    return visible if len(visible) <= LONGEST_LABEL else visible[: LONGEST_LABEL - 1] + "…"
+    label = visible(token)
+    return label if len(label) <= LONGEST_LABEL else label[: LONGEST_LABEL - 1] + "…"
 
 
 def _heat_map(shares: Tensor, labels: list[str], title: str) -> Markup:

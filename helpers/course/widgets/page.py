@@ -50,10 +50,15 @@ def _div(css: str, *parts: object) -> Markup:
     return Markup(f'<div {_NO_MATH} style="{css}">{join(*parts)}</div>')
 
 
+def visible(text: object) -> str:
+    """A token's text, with a dot for each space and an escape for each newline or tab."""
+    return str(text).translate(_VISIBLE)
+
+
 def chip(text: object, style: str = "plain") -> Markup:
     """A token, or any short value, in a box. Spaces and newlines are made visible."""
     size = "padding:0 3px;margin:1px;max-width:calc(100% - 2px)"
-    return _span(f"{_BOX};{size};{STYLES[style]}", str(text).translate(_VISIBLE))
+    return _span(f"{_BOX};{size};{STYLES[style]}", visible(text))
 
 
 def phrase(text: str, style: str = "plain") -> Markup:

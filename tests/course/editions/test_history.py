@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from helpers.course import publishing
+from helpers.course import publishing, repository
 from helpers.course.editions import history, recording
 from helpers.course.editions.history import STAMP, History, edition_of, recorded
 from helpers.course.lessons import lesson_names, notebook_path
@@ -49,7 +49,7 @@ def test_only_publishing_every_lesson_adds_to_the_record(tmp_path, monkeypatch, 
     monkeypatch.setattr(publishing, "RELEASED", tmp_path)
     monkeypatch.setattr(publishing, "lesson_names", lambda folder: [KV_CACHE])
     monkeypatch.setattr(publishing, "_redraw_figures", lambda lesson: None)
-    monkeypatch.setattr(recording, "CHECKOUT", tmp_path)  # It has no git history.
+    monkeypatch.setattr(repository, "CHECKOUT", tmp_path)  # It has no git history.
     old = History().including(json.loads(FILES[f"f12c260/{KV_CACHE}.ipynb"])["cells"])
     history.record_path(KV_CACHE).write_text(str(old))
 
