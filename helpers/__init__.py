@@ -10,16 +10,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from helpers.aot.exporting import export as export
     from helpers.chat import Chat as Chat
     from helpers.completion import Completion as Completion
     from helpers.doctor.checkpoint import diagnose as diagnose
     from helpers.errors import UsageError as UsageError
-    from helpers.exporting import export as export
     from helpers.language_model import LanguageModel as LanguageModel
-    from helpers.loading import load as load
-    from helpers.loading import load_gptq as load_gptq
-    from helpers.merging import merge_adapter as merge_adapter
-    from helpers.quantizing import quantize_gptq as quantize_gptq
+    from helpers.loader import load as load
+    from helpers.quant.merging import merge_adapter as merge_adapter
+    from helpers.quant.models import load_gptq as load_gptq
+    from helpers.quant.quantizing import quantize_gptq as quantize_gptq
 
 _HOMES = {
     "Chat": "chat",
@@ -27,11 +27,11 @@ _HOMES = {
     "LanguageModel": "language_model",
     "UsageError": "errors",
     "diagnose": "doctor.checkpoint",
-    "export": "exporting",
-    "load": "loading",
-    "load_gptq": "loading",
-    "merge_adapter": "merging",
-    "quantize_gptq": "quantizing",
+    "export": "aot.exporting",
+    "load": "loader",
+    "load_gptq": "quant.models",
+    "merge_adapter": "quant.merging",
+    "quantize_gptq": "quant.quantizing",
 }
 __all__ = list(_HOMES)
 

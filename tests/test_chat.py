@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 
 import helpers
+from helpers.cli.terminal_chat import converse
 from helpers.course.checks.props import recording
 from helpers.course.tiny import CHATML_TEMPLATE, chatml_tokenizer, plain_tokenizer
-from helpers.terminal_chat import converse
 from helpers.text.templates import Template
 from tests.support import tiny_lm, user
 

@@ -9,9 +9,10 @@ from huggingface_hub import constants, errors
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import helpers
-from helpers import hub, loading
-from helpers.checkpoint import Checkpoint
 from helpers.course.tiny import llama3_tokenizer, tiny_model
+from helpers.loading import devices, hub
+from helpers.loading.checkpoint import Checkpoint
+from helpers.quant import models
 from tests.quant.support import CHECKPOINTS, copy_of, editing, error_from_expected, logits, save_adapter
 from tests.support import GPT2, save_tiny
 
@@ -53,7 +54,7 @@ def test_the_device_picks_the_dtype_and_loading_is_silent(tmp_path, capfd):
     capfd.readouterr()
     assert helpers.load(tmp_path, device="cpu").as_transformers().dtype == torch.float32
     assert helpers.load(tmp_path, dtype="fp16").as_transformers().dtype == torch.float16
-    assert loading.load_plain(Checkpoint.find(tmp_path), torch.float32).dtype == torch.bfloat16
+    assert models.load_plain(Checkpoint.find(tmp_path), torch.float32).dtype == torch.bfloat16
     assert capfd.readouterr() == ("", "")
 
 
@@ -118,7 +119,7 @@ def test_an_adapter_saved_with_its_bases_config_is_still_an_adapter(base, tmp_pa
     tuned = save_adapter(AutoModelForCausalLM.from_pretrained(base), tmp_path / "adapter")
     shutil.copy(base / "config.json", tmp_path / "adapter")
     for name in (tmp_path / "adapter", cache(tmp_path / "adapter", "some/adapter")):
-        merged = loading.load_plain(Checkpoint.find(name), torch.float32)
+        merged = models.load_plain(Checkpoint.find(name), torch.float32)
         assert type(merged.model.layers[0].mlp.up_proj) is torch.nn.Linear
         torch.testing.assert_close(logits(merged), logits(tuned), atol=1e-3, rtol=0)
 
@@ -137,7 +138,7 @@ def test_the_fast_decoder_refuses_an_architecture_before_it_needs_weights(tmp_pa
 def test_a_gpu_that_torch_counts_but_cannot_use_is_not_picked(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert loading.pick_device().type != "cuda"
+    assert devices.pick_device().type != "cuda"
 
 
 def test_a_gpu_is_left_with_room_for_its_cache_before_the_next_is_used(base, monkeypatch):
@@ -148,8 +149,8 @@ def test_a_gpu_is_left_with_room_for_its_cache_before_the_next_is_used(base, mon
         return load(name, **options)
 
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", on_the_cpu)
-    monkeypatch.setattr(loading, "pick_device", lambda _: torch.device("cuda"))
-    monkeypatch.setattr(loading, "get_max_memory", lambda: {0: 100, 1: 100, "cpu": 500})
+    monkeypatch.setattr(models, "pick_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(models, "get_max_memory", lambda: {0: 100, 1: 100, "cpu": 500})
     for gpus in (1, 2):
         monkeypatch.setattr(torch.cuda, "device_count", lambda gpus=gpus: gpus)
         helpers.load(base, dtype="fp32")
@@ -215,9 +216,9 @@ def test_what_the_hub_refuses_gets_its_own_cure(kind, cure, cache, monkeypatch):
 
 def test_the_fast_decoder_is_handed_merged_and_dequantized_weights(base, tmp_path):
     tuned = save_adapter(AutoModelForCausalLM.from_pretrained(base), tmp_path / "adapter")
-    merged = loading.load_plain(Checkpoint.find(tmp_path / "adapter"), torch.float32)
+    merged = models.load_plain(Checkpoint.find(tmp_path / "adapter"), torch.float32)
     torch.testing.assert_close(logits(merged), logits(tuned), atol=1e-3, rtol=0)
-    unpacked = loading.load_plain(Checkpoint.find(CHECKPOINTS / W4), torch.float32)
+    unpacked = models.load_plain(Checkpoint.find(CHECKPOINTS / W4), torch.float32)
     assert error_from_expected(unpacked, W4) < 1e-2
     for model in (merged, unpacked):
         assert type(model).__name__ == "LlamaForCausalLM"

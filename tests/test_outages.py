@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import constants
 
 import helpers
-from helpers import outages
+from helpers.loading import outages
 from tests.mock_hub import NAME, serving
 from tests.support import save_tiny
 

@@ -44,12 +44,3 @@ class Backend(Protocol):
 
     def as_transformers(self) -> Any:
         """Return an object that transformers' own `generate()` can drive."""
-
-
-def configured_end_ids(*configs: object) -> frozenset[int]:
-    """Collect `eos_token_id` from transformers' configs, where it is an id, a list of ids or absent."""
-    found: set[int] = set()
-    for config in configs:
-        ids = getattr(config, "eos_token_id", None)
-        found.update([ids] if isinstance(ids, int) else ids or [])
-    return frozenset(found)

@@ -4,9 +4,7 @@ This is the only module that touches transformers' cache classes.
 """
 
 import inspect
-import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,9 +13,10 @@ from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicLayer
 
 from helpers.axes import Float
-from helpers.backends import configured_end_ids
 from helpers.decoding.padding import left_pad, mask_from_lengths, position_ids
 from helpers.errors import UsageError
+from helpers.loading.limits import configured_end_ids, context_length, short_context
+from helpers.loading.objects import evaluating
 
 PAD_ID = 0  # Padding is masked out, so any id that the embedding has will do.
 PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "mlp", "moe"}
@@ -101,8 +100,8 @@ class TransformersBackend:
         self._modules = list(model.modules())
         # bitsandbytes rewrites weights in a forward pass, and what is made in inference mode can't be trained later.
         self._inference_mode = not getattr(model, "is_quantized", False)
-        self._short_context = _short_context(config)
-        self.context_length = _context_length(config)
+        self._short_context = short_context(config)
+        self.context_length = context_length(config)
         self.vocab_size: int = config.vocab_size
         self.end_ids = configured_end_ids(config, getattr(model, "generation_config", None))
 
@@ -175,17 +174,6 @@ def _has_other_state(model: nn.Module, config: Any) -> bool:
     return not layer_types <= PLAIN_LAYERS or getattr(model, "_is_stateful", False)  # Only older releases have this.
 
 
-def _context_length(config: Any) -> int:
-    """MPT has its own name for the limit, and BLOOM has no limit."""
-    return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or sys.maxsize
-
-
-def _short_context(config: Any) -> int | None:
-    """The length past which LongRoPE, as in Phi-3.5, turns to other frequencies. Other models have none."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
-
-
 def _feeds_under_longrope(
     cache: PaddedCache, feeds: Mapping[int, Sequence[int]], short_context: int
 ) -> Mapping[int, Sequence[int]]:
@@ -196,16 +184,3 @@ def _feeds_under_longrope(
         return feeds
     cache.lengths, cache.long = {}, long
     return cache.tokens
-
-
-@contextmanager
-def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Switch dropout off, and afterwards leave each module as the user had it."""
-    training = [module for module in modules if module.training]
-    try:
-        for module in training:
-            module.training = False
-        yield
-    finally:
-        for module in training:
-            module.training = True

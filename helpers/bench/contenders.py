@@ -8,12 +8,13 @@ from typing import Any
 
 from transformers import CompileConfig
 
+from helpers.aot.exporting import export
 from helpers.bench.llama_cpp import LlamaCpp, write_gguf
 from helpers.bench.subject import Subject, endless, with_generate
-from helpers.checkpoint import Checkpoint
-from helpers.exporting import export
 from helpers.language_model import LanguageModel
-from helpers.loading import load, load_tokenizer
+from helpers.loader import load
+from helpers.loading.checkpoint import Checkpoint
+from helpers.loading.tokenizer import load_tokenizer
 
 BASELINE = "transformers"
 PEERS = {

@@ -6,7 +6,7 @@ from typing import Any
 
 from helpers.bench.subject import Subject, prose
 from helpers.bench.timing import Figure, speeds
-from helpers.loading import load
+from helpers.loader import load
 
 
 def measure(subject: Subject, draft_model: str | None) -> Iterator[Figure]:

@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 from helpers.backends.fast import FastBackend
 from helpers.decoding.padding import left_pad
 from helpers.language_model import LanguageModel
-from helpers.loading import load, pick_dtype
+from helpers.loader import load
+from helpers.loading.devices import pick_dtype
 from helpers.quant.damage import calibration_text, held_out_text
 
 RANDOM_SHAPES = {

@@ -40,9 +40,9 @@ def generate(
         end_with_launcher()
 
     from helpers.decoding.sampling import Sampling
-    from helpers.hub import course_model
     from helpers.jobs.job import run_job
     from helpers.jobs.settings import Settings
+    from helpers.loading.hub import course_model
 
     settings = Settings(
         model=model or course_model(),

@@ -21,7 +21,7 @@ def export(
     ] = None,
 ) -> None:
     """Compile a model with AOTInductor into a package that generates, with its tokenizer."""
-    from helpers import exporting
+    from helpers.aot import exporting
 
     folder = exporting.export(
         model, out, quant=quant, adapter=adapter, device=device, dtype=dtype, max_length=max_length

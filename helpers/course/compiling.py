@@ -4,10 +4,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from helpers.backends.compiling import inductor_compiler
+from helpers.aot.compiling import inductor_compiler
 from helpers.course import demo
 from helpers.errors import UsageError
-from helpers.hub import quietly
+from helpers.loading.hub import quietly
 
 
 def has_inductor(otherwise: str) -> bool:

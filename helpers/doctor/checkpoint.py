@@ -9,14 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from helpers.axes import Int
-from helpers.checkpoint import Checkpoint
 from helpers.doctor.report import Finding, Report
 from helpers.doctor.tokens import examine_tokens
 from helpers.doctor.weights import examine_weights
 from helpers.errors import UsageError
 from helpers.language_model import LanguageModel
-from helpers.loading import load_model, load_tokenizer
+from helpers.loading.checkpoint import Checkpoint
+from helpers.loading.tokenizer import load_tokenizer
 from helpers.quant.damage import held_out_text
+from helpers.quant.models import load_model
 
 PROBE_LENGTH = 128
 SHAPE = ("model_type", "hidden_size", "num_hidden_layers", "intermediate_size", "num_key_value_heads")

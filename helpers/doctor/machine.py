@@ -14,7 +14,7 @@ from huggingface_hub import try_to_load_from_cache
 
 from helpers.doctor.report import Finding, Report
 from helpers.errors import UsageError
-from helpers.hub import course_model
+from helpers.loading.hub import course_model
 
 ENOUGH_MEMORY = 4 * 2**30
 NEEDED_FOR = {
@@ -71,7 +71,7 @@ def _device() -> Finding:
     try:
         import torch
 
-        from helpers.loading import dtype_name, pick_device, pick_dtype
+        from helpers.loading.devices import dtype_name, pick_device, pick_dtype
 
         device = pick_device()
         dtype = dtype_name(pick_dtype(None, device))

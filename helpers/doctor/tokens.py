@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from helpers.backends import configured_end_ids
 from helpers.doctor.report import Finding
 from helpers.errors import UsageError
+from helpers.loading.limits import configured_end_ids
 from helpers.text.control import encode_with_controls
 from helpers.text.templates import PROBE, Template, automatic_prefix
 

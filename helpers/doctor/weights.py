@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from helpers.axes import Float, Int
-from helpers.backends.hf import evaluating
 from helpers.doctor.report import Finding, Report
-from helpers.loading import dtype_name
+from helpers.loading.devices import dtype_name
+from helpers.loading.objects import evaluating
 from helpers.quant.damage import mean_kl
 from helpers.quant.gptq.linear import GptqLinear, gptq_layers
 from helpers.quant.gptq.settings import Settings

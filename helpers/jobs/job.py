@@ -22,7 +22,7 @@ from helpers.jobs.launcher import Place
 from helpers.jobs.progress import Progress, open_progress, progress_path, refuse_other_output
 from helpers.jobs.rows import Answer, read_rows, survey
 from helpers.jobs.settings import Settings
-from helpers.loading import pick_device
+from helpers.loading.devices import pick_device
 from helpers.text.templates import Template
 
 

@@ -5,11 +5,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from helpers.checkpoint import Checkpoint, as_name, is_adapter
 from helpers.completion import Options
 from helpers.decoding.sampling import Sampling
-from helpers.hub import find_file
-from helpers.loading import dtype_name, load, pick_device, pick_dtype
+from helpers.loader import load
+from helpers.loading.checkpoint import Checkpoint, as_name, is_adapter
+from helpers.loading.devices import dtype_name, pick_device, pick_dtype
+from helpers.loading.hub import find_file
 from helpers.text.templates import Template
 
 MODEL_FILES = ["*.safetensors", "*.bin", "*.pt2", "*.model", "*.jinja", "*config.json", "tokenizer.json"]

@@ -20,7 +20,7 @@ from helpers.errors import UsageError
 from helpers.jobs.answering import Answerer, Record
 from helpers.jobs.launcher import Place
 from helpers.jobs.rows import Answer, Row
-from helpers.loading import pick_device
+from helpers.loading.devices import pick_device
 
 TIMEOUT = timedelta(days=7)
 """Silence is no sign of trouble, since one reply may take hours. A process that dies closes its connections."""

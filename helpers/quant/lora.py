@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from helpers.errors import UsageError
-from helpers.hub import explaining_failures, quietly
+from helpers.loading.hub import explaining_failures, quietly
 from helpers.quant import bnb
 from helpers.quant.dense import dequantize_model
 from helpers.quant.gptq.linear import GptqLinear

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from helpers.axes import Float, Int
-from helpers.backends.hf import evaluating
+from helpers.loading.objects import evaluating
 from helpers.quant.damage import relative_error
 from helpers.quant.gptq.linear import GptqLinear
 

@@ -11,14 +11,14 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import helpers
-from helpers import exporting
-from helpers.backends.compiling import trace_step
+from helpers.aot import exporting
+from helpers.aot.compiling import trace_step
+from helpers.aot.manifest import Machine, Manifest
+from helpers.aot.package import check_inputs
 from helpers.backends.fast.batch import Run, make_batch
 from helpers.backends.fast.convert import convert
 from helpers.backends.fast.decoder import Shape, empty_pool
 from helpers.backends.fast.ops import TorchOps
-from helpers.backends.manifest import Machine, Manifest
-from helpers.backends.package import check_inputs
 from helpers.decoding.padding import left_pad
 from tests.backends.support import CPU, assert_logits, assert_rows_come_and_go, fast, random_tokens, variant
 from tests.support import SMOL, save_tiny, user

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from torch._inductor import config
 
-from helpers.backends import compiling as backend
+from helpers.aot import compiling as backend
 from helpers.course import compiling
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="imitates Windows on Linux")

@@ -63,7 +63,7 @@ def test_a_written_checkpoint_loads_and_generates(architecture, options, tmp_pat
 
 
 def test_a_device_that_prefers_bf16_changes_no_unquantized_tensor(base, tmp_path, monkeypatch):
-    monkeypatch.setattr("helpers.quantizing.pick_dtype", lambda *_: torch.bfloat16)  # As on a GPU.
+    monkeypatch.setattr("helpers.quant.quantizing.pick_dtype", lambda *_: torch.bfloat16)  # As on a GPU.
     before, after = (load_file(folder / "model.safetensors") for folder in (base, quantize(base, tmp_path / "out")))
     for name in ("model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"):
         assert torch.equal(after[name], before[name])

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from helpers.axes import Float
-from helpers.backends import configured_end_ids
 from helpers.backends.fast.batch import Batch, Run, make_batch, split_into_steps
 from helpers.backends.fast.blocks import BLOCK_SIZE
 from helpers.backends.fast.cache import PagedCache, Pool
@@ -23,6 +22,7 @@ from helpers.backends.fast.decoder import Shape, empty_pool
 from helpers.backends.fast.graphs import Step, compiled_step, replay_step
 from helpers.backends.fast.native import pick_ops
 from helpers.errors import UsageError, require_count
+from helpers.loading.limits import configured_end_ids
 
 CUDA_POOL_BLOCKS = 256
 """On CUDA a pool is never smaller than this, because resizing it loses its graphs."""

@@ -15,7 +15,7 @@ from huggingface_hub import constants, errors, hf_hub_download, snapshot_downloa
 from safetensors import SafetensorError
 
 from helpers.errors import UsageError
-from helpers.outages import offline_during_outage, outage_after_failure, status_of
+from helpers.loading.outages import offline_during_outage, outage_after_failure, status_of
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISK_CURES = {

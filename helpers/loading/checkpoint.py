@@ -11,7 +11,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPIN
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from helpers.errors import UsageError, blaming
-from helpers.hub import DEFAULT_MODEL, explaining_failures, fetch_folder, find_file, quietly
+from helpers.loading.hub import DEFAULT_MODEL, explaining_failures, fetch_folder, find_file, quietly
 from helpers.quant.gptq.settings import Settings
 
 Name = str | PathLike[str]

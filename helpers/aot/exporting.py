@@ -11,18 +11,20 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from helpers.backends.compiling import compile_step, inductor_compiler, trace_step
+from helpers.aot.compiling import compile_step, inductor_compiler, trace_step
+from helpers.aot.manifest import Machine, Manifest
+from helpers.aot.package import STEP_FILE, WEIGHTS_FILE, load_package
 from helpers.backends.fast import FastBackend
 from helpers.backends.fast.convert import convert, require_supported
 from helpers.backends.fast.decoder import Decoder
 from helpers.backends.fast.native import NativeOps, pick_ops
-from helpers.backends.manifest import Machine, Manifest
-from helpers.backends.package import STEP_FILE, WEIGHTS_FILE, load_package
-from helpers.checkpoint import Checkpoint, Name, as_name
 from helpers.errors import UsageError, require_count
-from helpers.hub import new_folder, quietly
-from helpers.loading import dtype_name, load_plain, load_tokenizer, pick_device, pick_dtype
+from helpers.loading.checkpoint import Checkpoint, Name, as_name
+from helpers.loading.devices import dtype_name, pick_device, pick_dtype
+from helpers.loading.hub import new_folder, quietly
+from helpers.loading.tokenizer import load_tokenizer
 from helpers.quant.damage import relative_error
+from helpers.quant.models import load_plain
 
 
 def export(

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._C._aoti import AOTIModelPackageLoader
 from transformers import AutoConfig, GenerationConfig
 
+from helpers.aot.manifest import Machine, Manifest
 from helpers.axes import Float
 from helpers.backends.fast import FastBackend
 from helpers.backends.fast.batch import MAX_STEP_TOKENS, Batch
@@ -17,10 +18,9 @@ from helpers.backends.fast.cache import LayerPool
 from helpers.backends.fast.decoder import Shape
 from helpers.backends.fast.memory import WeightStore
 from helpers.backends.fast.native import load_library
-from helpers.backends.manifest import Machine, Manifest
 from helpers.errors import UsageError
-from helpers.hub import explaining_failures
-from helpers.loading import dtype_name, pick_device, pick_dtype
+from helpers.loading.devices import dtype_name, pick_device, pick_dtype
+from helpers.loading.hub import explaining_failures
 
 STEP_FILE = "step.pt2"
 WEIGHTS_FILE = "weights.safetensors"

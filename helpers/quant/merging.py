@@ -6,12 +6,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from helpers.checkpoint import Checkpoint, Name, as_name
 from helpers.errors import UsageError
-from helpers.hub import new_folder, quietly
 from helpers.language_model import LanguageModel
-from helpers.loading import load_model, load_tokenizer
+from helpers.loading.checkpoint import Checkpoint, Name, as_name
+from helpers.loading.hub import new_folder, quietly
+from helpers.loading.tokenizer import load_tokenizer
 from helpers.quant import lora
+from helpers.quant.models import load_model
 
 
 def merge_adapter(model: Any, out: Name | None = None, *, adapter: Name | None = None, **options: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A name or a path in, a LanguageModel out. Device and dtype are chosen here and nowhere else."""
+"""A checkpoint in any weight format, as a transformers model."""
 
 from contextlib import nullcontext
 from copy import deepcopy
@@ -8,55 +8,15 @@ from typing import Any
 import torch
 from accelerate import dispatch_model, infer_auto_device_map
 from accelerate.utils import get_max_memory
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
-from helpers.checkpoint import Checkpoint, Name, as_name
 from helpers.errors import UsageError, blaming
-from helpers.hub import explaining_failures, fetch_folder, find_file, quietly, why_not_downloaded
-from helpers.language_model import LanguageModel
+from helpers.loading.checkpoint import Checkpoint, Name
+from helpers.loading.devices import pick_device, pick_dtype
+from helpers.loading.hub import explaining_failures, fetch_folder, find_file, quietly
 from helpers.quant import bnb, lora
 from helpers.quant.dense import dequantize_model
 from helpers.quant.gptq.reading import read_gptq
-
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-DTYPES |= {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def load(
-    name_or_path: Name,
-    quant: str | None = None,
-    adapter: Name | None = None,
-    device: str | torch.device | None = None,
-    dtype: str | torch.dtype | None = None,
-    fast: bool = False,
-) -> LanguageModel:
-    """Load a model and its tokenizer from the Hugging Face Hub or a folder.
-
-    `quant` is "nf4" or "int8" (bitsandbytes), or "w8" with `fast=True`. `adapter` is a LoRA adapter, which
-    `fast=True` merges as it loads. A GPTQ or bitsandbytes checkpoint, an adapter alone and an exported package are
-    recognised from their files.
-    """
-    name = as_name(name_or_path)
-    if (Path(name) / "manifest.json").is_file() and any(Path(name).glob("*.pt2")):
-        from helpers.backends.package import load_package
-
-        backend = load_package(Path(name), quant=quant, adapter=adapter, device=device, dtype=dtype)
-        return LanguageModel.from_backend(backend, load_tokenizer(name))
-
-    chosen = pick_device(device)
-    dtype = pick_dtype(dtype, chosen)
-    _check_quant(quant, fast)
-    checkpoint = Checkpoint.find(name, adapter)
-    _check_pairing(checkpoint, quant, fast)
-    tokenizer = load_tokenizer(checkpoint.tokenizer_home)
-    if fast:
-        from helpers.backends.fast import FastBackend
-        from helpers.backends.fast.convert import require_supported
-
-        require_supported(checkpoint.config, quant)  # Before any weight is downloaded.
-        source = load_plain(checkpoint, dtype)
-        return LanguageModel.from_backend(FastBackend.from_transformers(source, chosen, dtype, quant), tokenizer)
-    return LanguageModel(load_model(checkpoint, quant, device, dtype), tokenizer)
 
 
 def load_gptq(path: Name, dtype: str | torch.dtype | None = None, device: str | torch.device | None = None) -> Any:
@@ -74,8 +34,8 @@ def load_model(
     dtype: str | torch.dtype | None = None,
 ) -> Any:
     """Load a transformers model, inside its adapter if it has one."""
-    _check_quant(quant, fast=False)
-    _check_pairing(checkpoint, quant, fast=False)
+    check_quant(quant, fast=False)
+    check_pairing(checkpoint, quant, fast=False)
     chosen = pick_device(device)
     dtype, device_map = pick_dtype(dtype, chosen), _device_map(device, chosen)
     if checkpoint.quantized == "gptq":
@@ -101,18 +61,7 @@ def load_plain(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     return dequantize_model(model) if checkpoint.adapter is None else lora.merge(model)
 
 
-def load_tokenizer(name: str) -> Any:
-    with explaining_failures(name), quietly():
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    if not tokenizer.encode("a", add_special_tokens=False):  # From a config alone, transformers makes an empty one.
-        raise UsageError(
-            why_not_downloaded(name, "it has no tokenizer")
-            or f"{name} holds no tokenizer; save one there with tokenizer.save_pretrained."
-        )
-    return tokenizer
-
-
-def _check_quant(quant: str | None, fast: bool) -> None:
+def check_quant(quant: str | None, fast: bool) -> None:
     if quant not in (None, "nf4", "int8", "w8"):
         raise UsageError(
             f"quant is {quant!r}; pass 'nf4', 'int8', or 'w8' with fast=True (a GPTQ checkpoint needs no quant)."
@@ -123,7 +72,7 @@ def _check_quant(quant: str | None, fast: bool) -> None:
         raise UsageError(f"quant={quant!r} doesn't run in the fast decoder; pass quant='w8', or leave fast out.")
 
 
-def _check_pairing(checkpoint: Checkpoint, quant: str | None, fast: bool) -> None:
+def check_pairing(checkpoint: Checkpoint, quant: str | None, fast: bool) -> None:
     if not checkpoint.quantized:
         return
     already = f"{checkpoint.name} is already quantized with {checkpoint.quantized}"
@@ -204,34 +153,6 @@ def _spread(model: Any) -> Any:
     if "disk" in places.values():
         raise UsageError("The model doesn't fit in the free memory of the GPUs; free some, or pass device='cpu'.")
     return dispatch_model(model, places)
-
-
-def pick_device(device: str | torch.device | None = None) -> torch.device:
-    """CUDA if there is one, then Apple's MPS, then the CPU."""
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0  # It counts those with too old a driver too.
-    present = {"cuda": gpus, "mps": int(torch.backends.mps.is_available()), "cpu": 1}
-    if device is None:
-        return torch.device(next(kind for kind, count in present.items() if count))
-    kind, _, index = str(device).partition(":")
-    if not (index or "0").isdigit() or int(index or 0) >= present.get(kind, 0):
-        usable = ", ".join(kind for kind, count in present.items() if count)
-        raise UsageError(f"This machine has no device {str(device)!r}; leave device out, or use one of: {usable}.")
-    return torch.device(device)
-
-
-def pick_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype:
-    """16 bits on a GPU, and fp32 on a CPU, where bf16 can be many times slower. The checkpoint has no say."""
-    if dtype is None:
-        if device.type == "cuda":
-            return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-        return torch.float16 if device.type == "mps" else torch.float32
-    if dtype_name(dtype) not in DTYPES:
-        raise UsageError(f"dtype is {dtype!r}; pass float32, bfloat16 or float16, or leave it out.")
-    return DTYPES[dtype_name(dtype)]
-
-
-def dtype_name(dtype: str | torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _device_map(asked: str | torch.device | None, chosen: torch.device) -> str | dict[str, torch.device]:

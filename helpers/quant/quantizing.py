@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from helpers.axes import Int
-from helpers.checkpoint import Checkpoint, Name, as_name
 from helpers.errors import UsageError
-from helpers.hub import new_folder, quietly
-from helpers.loading import load_plain, load_tokenizer, pick_device, pick_dtype
+from helpers.loading.checkpoint import Checkpoint, Name, as_name
+from helpers.loading.devices import pick_device, pick_dtype
+from helpers.loading.hub import new_folder, quietly
+from helpers.loading.tokenizer import load_tokenizer
 from helpers.quant.damage import calibration_text
 from helpers.quant.gptq.quantizer import Quantizer
 from helpers.quant.gptq.settings import Settings
+from helpers.quant.models import load_plain
 from helpers.text.control import encode_as_text
 from helpers.text.templates import Template, automatic_prefix
 

@@ -1,0 +1,1 @@
+"""Finding a checkpoint, reading it, and choosing the device and the dtype that it runs in."""
