@@ -52,7 +52,7 @@ class Template:
         self._controls = ControlTokens(tokenizer, self._render_if_possible([QUESTION, ANSWER, QUESTION]))
         self._prefix = automatic_prefix(tokenizer)
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    def encode(self, prompt: Prompt, context_length: int | None = None) -> list[int]:
         """Encode a string as it is, or a conversation up to the start of the assistant's reply."""
         if isinstance(prompt, str | list | tuple) and not prompt:
             raise UsageError("the prompt is empty; give some text to continue, or at least one message.")
