@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicLayer
 
 from helpers.axes import Float
+from helpers.decoding.backend import DEFAULT_PREFIX_TOKENS
 from helpers.decoding.padding import left_pad, mask_from_lengths, position_ids
+from helpers.decoding.prefix import reusable_prefix
 from helpers.errors import UsageError
 from helpers.loading.limits import configured_end_ids, context_length, short_context
 from helpers.loading.objects import evaluating
@@ -66,9 +68,39 @@ class PaddedCache:
     lengths: dict[int, int] = field(default_factory=dict)
     """The number of real tokens in each live row."""
     tokens: dict[int, list[int]] = field(default_factory=dict)
-    """Under LongRoPE only: the tokens that each row's keys were computed from,"""
+    """The tokens that each row's keys were computed from,"""
     long: bool = False
     """and whether that was with the frequencies for long rows."""
+
+    short_context: int | None = None
+    reused: dict[int, int] = field(default_factory=dict)
+
+    def reuse_prefix(self, sequence: int, tokens: Sequence[int]) -> int:
+        self.reused[sequence] = self.crop(sequence, reusable_prefix(self.tokens.get(sequence, []), tokens))
+        return self.reused[sequence]
+
+    def num_reused(self, sequence: int) -> int:
+        return self.reused.get(sequence, 0)
+
+    def fits(self, lengths: Mapping[int, int]) -> bool:
+        if self.short_context and min(lengths.values()) <= self.short_context < max(lengths.values()):
+            return False  # The longest row would choose the frequencies for all.
+        return not self.lengths or lengths.keys() == self.lengths.keys()
+
+    def crop(self, sequence: int, length: int) -> int:
+        if sequence not in self.lengths:
+            return 0
+        if self.rows != [sequence]:
+            raise UsageError("One row of a static batch can't be cropped; give it a cache of its own.")
+        kept = min(length, self.lengths[sequence])
+        for layer in self.tensors.layers:  # To a length, not by a count: after an interrupt the layers differ.
+            layer.keep(None, slice(kept))
+        self.lengths = {sequence: kept} if kept else {}
+        return kept
+
+    def free(self, sequence: int, keep_prefix: bool = True) -> None:
+        self.lengths.pop(sequence, None)
+        self.tokens.pop(sequence, None)
 
     def nbytes(self) -> int:
         """The memory that the keys and values really occupy, spare room included."""
@@ -80,6 +112,7 @@ class TransformersBackend:
     """Rows start together, and then advance together by the same number of tokens."""
 
     block_size: int | None = None
+    prefix_tokens = DEFAULT_PREFIX_TOKENS
 
     def __init__(self, model: Any) -> None:
         # Wrappers (PEFT, torch.compile) forward their arguments to the first transformers model inside them.
@@ -100,18 +133,19 @@ class TransformersBackend:
         self._modules = list(model.modules())
         # bitsandbytes rewrites weights in a forward pass, and what is made in inference mode can't be trained later.
         self._inference_mode = not getattr(model, "is_quantized", False)
-        self._short_context = short_context(config)
+        self.short_context = short_context(config)
         self.context_length = context_length(config)
         self.vocab_size: int = config.vocab_size
         self.end_ids = configured_end_ids(config, getattr(model, "generation_config", None))
 
     def new_cache(self) -> PaddedCache:
-        return PaddedCache()
+        return PaddedCache(short_context=self.short_context)
+
+    def forget_prefixes(self) -> None:
+        pass
 
     def fits(self, cache: PaddedCache, lengths: Mapping[int, int]) -> bool:
-        if self._short_context and min(lengths.values()) <= self._short_context < max(lengths.values()):
-            return False  # The longest row would choose the frequencies for all.
-        return not cache.lengths or lengths.keys() == cache.lengths.keys()
+        return cache.fits(lengths)
 
     def share(self, cache: PaddedCache, row: int, source: int, length: int) -> int:
         return 0
@@ -119,8 +153,10 @@ class TransformersBackend:
     def forward(
         self, cache: PaddedCache, feeds: Mapping[int, Sequence[int]], last: int = 1
     ) -> Float[Tensor, "row last vocab"]:
-        if self._short_context:
-            feeds = _feeds_under_longrope(cache, feeds, self._short_context)
+        held = {row: cache.tokens.get(row, [])[: cache.lengths.get(row, 0)] for row in feeds}
+        cache.tokens = {row: [*held[row], *new] for row, new in feeds.items()}
+        if self.short_context:
+            feeds = _feeds_under_longrope(cache, feeds, self.short_context)
         self._line_up(cache, feeds)
         lengths = {row: cache.lengths.get(row, 0) + len(tokens) for row, tokens in feeds.items()}
         ids, _ = left_pad(list(feeds.values()), PAD_ID)
@@ -151,18 +187,10 @@ class TransformersBackend:
         cache.rows = rows
 
     def crop(self, cache: PaddedCache, row: int, length: int) -> int:
-        if row not in cache.lengths:
-            return 0
-        if cache.rows != [row]:
-            raise UsageError("One row of a static batch can't be cropped; give it a cache of its own.")
-        kept = min(length, cache.lengths[row])
-        for layer in cache.tensors.layers:  # To a length, not by a count: after an interrupt the layers differ.
-            layer.keep(None, slice(kept))
-        cache.lengths = {row: kept} if kept else {}
-        return kept
+        return cache.crop(row, length)
 
     def free(self, cache: PaddedCache, row: int) -> None:
-        cache.lengths.pop(row, None)
+        cache.free(row)
 
     def as_transformers(self) -> Any:
         return self.model
@@ -178,9 +206,8 @@ def _feeds_under_longrope(
     cache: PaddedCache, feeds: Mapping[int, Sequence[int]], short_context: int
 ) -> Mapping[int, Sequence[int]]:
     """When the frequencies change, every cached key is stale: empty the cache, and feed the rows whole."""
-    cache.tokens = {row: [*cache.tokens.get(row, [])[: cache.lengths.get(row, 0)], *new] for row, new in feeds.items()}
     long = max(map(len, cache.tokens.values())) > short_context
     if long == cache.long:
         return feeds
-    cache.lengths, cache.long = {}, long
+    cache.lengths, cache.reused, cache.long = {}, {}, long
     return cache.tokens
