@@ -1,16 +1,17 @@
 """A conversation that keeps its cache."""
 
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from typing import Any
 
-from helpers.backends import Backend
 from helpers.completion import DEFAULT_MAX_NEW_TOKENS, Completion, Options, Reply, make_drafter
-from helpers.decoding.kept import KeptCache
-from helpers.decoding.request import Drafter
+from helpers.decoding.backend import Backend
+from helpers.decoding.speculative import Drafter
 from helpers.errors import UsageError, require_count
 from helpers.text.messages import Message, check_messages
 from helpers.text.templates import Template
 from helpers.text.window import Window
+from helpers.text_engine import TextEngine
 
 
 class Chat:
@@ -35,12 +36,14 @@ class Chat:
         self._context_length, budget = _limits(backend.context_length, context_length, reply_room)
         self._template = template
         self._window = Window(template, budget)
-        self._cache = KeptCache(backend)
+        self._backend = backend
+        self._engine = TextEngine(backend, template.tokenizer)
         self._draft: Any = None
         self._drafter: Drafter | None = None
         self._writing: Generator[str, None, None] | None = None
         # A template that can't take this conversation should say so now, and not after the user has typed.
-        template.encode([*(m for m in self.messages[:1] if m["role"] == "system"), {"role": "user", "content": "Hi"}])
+        system_messages = [message for message in self.messages[:1] if message["role"] == "system"]
+        template.encode([*system_messages, {"role": "user", "content": "Hi"}], self._context_length)
 
     @property
     def window(self) -> list[Message]:
@@ -71,33 +74,35 @@ class Chat:
         conversation = [*self.messages, *question]
         if not conversation or conversation[-1]["role"] in ("system", "assistant"):
             raise UsageError("There is nothing to reply to; pass a message, or remove the last reply from messages.")
-        settings = Options(self._cache.backend, self._template, **options)
-        settings.context_length, settings.drafter = self._context_length, self._kept_drafter(draft)
+        settings = Options(self._backend, self._template, **options)
+        settings.context_length = self._context_length
+        settings.drafter = self._kept_drafter(draft)
         reply = settings.start(self._window.fit(conversation), max_new_tokens, seed)
+        reply.request.sequence = 0  # Every turn continues the same sequence of the cache.
+        reply.request.keeps_sequence = True
 
         if self._writing is not None:
-            self._writing.close()  # An abandoned stream must not wake up and write to the cache.
+            self._writing.close()  # Abort the last reply, if its stream was left unfinished.
         self.last = None
         self._writing = self._write(question, reply)
         return self._writing
 
     def _kept_drafter(self, draft: Any) -> Drafter | None:
-        """A draft model's cache is worth keeping between turns too."""
+        """Keep the drafter between turns, because a draft model has a cache too."""
         if draft is not None and draft != self._draft:
-            self._draft, self._drafter = draft, make_drafter(draft, self._cache.backend, self._template.tokenizer)
+            self._draft, self._drafter = draft, make_drafter(draft, self._backend, self._template.tokenizer)
         return None if draft is None else self._drafter
 
     def _write(self, question: list[dict[str, str]], reply: Reply) -> Generator[str, None, None]:
         answer = {"role": "assistant", "content": ""}
-        unrecorded = [*question, answer]
-        for _, token in self._cache.decode(reply.request):
-            piece = reply.read(token)
-            if piece or reply.request.finish_reason:
+        unrecorded = [*question, answer]  # The turn joins `messages` only once some of the answer has been shown.
+        with closing(self._engine.stream(reply)) as pieces:
+            for piece in pieces:
                 answer["content"] += piece
                 self.messages.extend(unrecorded)
                 unrecorded = []
-            if piece:
                 yield piece
+        self.messages.extend(unrecorded)
         self.last = reply.completion()
 
 

@@ -1,22 +1,25 @@
 """The front door: prompts in, completions out."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, Self
 
-from helpers.backends import Backend
+from tqdm.auto import tqdm
+
 from helpers.backends.hf import TransformersBackend
 from helpers.chat import Chat
 from helpers.completion import DEFAULT_MAX_NEW_TOKENS, Completion, Options, Reply
-from helpers.decoding.loop import DEFAULT_BATCH_SIZE, decode
-from helpers.decoding.padding import bucket_by_length
-from helpers.errors import UsageError, blaming, require_count
+from helpers.decoding.backend import Backend
+from helpers.decoding.engine import DEFAULT_BATCH_SIZE, DEFAULT_TOKEN_BUDGET
+from helpers.errors import UsageError, blaming
 from helpers.text.messages import Message, Prompt
 from helpers.text.templates import Template
+from helpers.text_engine import TextEngine
 
 
 class LanguageModel:
-    """A transformers model and its tokenizer, neither of which is changed."""
+    """A transformers model and its tokenizer, neither of which is changed. Several threads may use it at once."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.backend: Backend = TransformersBackend(model)
@@ -43,17 +46,17 @@ class LanguageModel:
         template: str | None = None,
         batch_size: int | None = None,
         draft: "str | LanguageModel | None" = None,
+        *,
+        progress: bool = False,
     ) -> list[Completion]:
         """Complete each prompt: a string, continued as it is, or a list of {"role", "content"} messages.
 
         A prompt gets the same reply whatever its neighbours, its place in the list and the batch size.
         `max_new_tokens` and `seed` are one value, or one for each prompt. `draft` is "lookup" or a smaller model,
-        whose guesses are checked several at a time.
+        whose guesses are checked several at a time. `progress` draws a bar of the finished prompts.
         """
-        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
-            raise UsageError("generate takes a list of prompts; for a single one, write generate([prompt]).")
-        batch_size = DEFAULT_BATCH_SIZE if batch_size is None else batch_size
-        require_count("batch_size", batch_size)
+        prompts = _as_list_of_prompts(prompts)
+        engine = self.engine(DEFAULT_BATCH_SIZE if batch_size is None else batch_size)
         options = Options(
             self.backend,
             Template(self.tokenizer, template),
@@ -66,12 +69,17 @@ class LanguageModel:
             min_p=min_p,
             repetition_penalty=repetition_penalty,
         )
-        replies = _start_all(options, list(prompts), max_new_tokens, seed)
+        replies = _start_all(options, prompts, max_new_tokens, seed)
 
-        buckets = bucket_by_length([len(reply.request.prompt) for reply in replies], batch_size)
-        by_request = {replies[index].request: replies[index] for bucket in buckets for index in bucket}
-        for request, token in decode(self.backend, by_request, batch_size):
-            by_request[request].read(token)
+        # Longest first: neighbours then need little padding, and a call that is too big for the memory fails early.
+        for reply in sorted(replies, key=lambda reply: -len(reply.request.prompt)):
+            engine.enqueue(reply)
+        with tqdm(total=len(replies), desc="Generating", unit="prompt") if progress else nullcontext() as bar:
+            while engine.has_work:
+                finished = [update.request for update in engine.step() if update.request.finish_reason]
+                _raise_first_error(finished, replies)
+                if bar is not None:
+                    bar.update(len(finished))
         return [reply.completion() for reply in replies]
 
     def stream(
@@ -84,8 +92,15 @@ class LanguageModel:
         **options: Any,
     ) -> Iterator[str]:
         """Yield one reply in pieces, which join to the `.text` that `generate` gives with the same options."""
-        reply = Options(self.backend, Template(self.tokenizer, template), **options).start(prompt, max_new_tokens, seed)
-        return filter(None, (reply.read(token) for _, token in decode(self.backend, [reply.request])))
+        checked = Options(self.backend, Template(self.tokenizer, template), **options)
+        return self.engine().stream(checked.start(prompt, max_new_tokens, seed))
+
+    def engine(self, batch_size: int = DEFAULT_BATCH_SIZE, token_budget: int = DEFAULT_TOKEN_BUDGET) -> TextEngine:
+        """Make an engine that the caller drives with `add`, `abort` and `step`.
+
+        `token_budget` is the most tokens that one step of the fast decoder feeds. A longer prompt takes several steps.
+        """
+        return TextEngine(self.backend, self.tokenizer, batch_size, token_budget)
 
     def chat(
         self,
@@ -104,15 +119,37 @@ class LanguageModel:
         return self.backend.as_transformers()
 
 
+def _as_list_of_prompts(prompts: Any) -> list[Prompt]:
+    if isinstance(prompts, Mapping) or hasattr(prompts, "columns"):  # Iterating would give the keys or column names.
+        raise UsageError(
+            f"generate takes a list of prompts, and got a {type(prompts).__name__}; pass a list of strings, "
+            "or for a single message, write generate([[message]])."
+        )
+    if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+        raise UsageError("generate takes a list of prompts; for a single one, write generate([prompt]).")
+    return list(prompts)
+
+
 def _start_all(options: Options, prompts: list[Prompt], max_new_tokens: Any, seed: Any) -> list[Reply]:
     """Check and encode every prompt before any is run, so that a bad one wastes no work."""
-    limits, seeds = _one_each("max_new_tokens", max_new_tokens, prompts), _one_each("seed", seed, prompts)
-    copies: Counter[tuple[int, ...]] | None = None if isinstance(seed, Iterable) else Counter()
+    limits = _one_each("max_new_tokens", max_new_tokens, prompts)
+    seeds = _one_each("seed", seed, prompts)
+    copies: Counter[tuple[int, ...]] = Counter()
     replies = []
     for row, prompt in enumerate(prompts):
         with blaming(f"Row {row}"):
-            replies.append(options.start(prompt, limits[row], seeds[row], copies))
+            reply = options.start(prompt, limits[row], seeds[row], lambda ids: copies[tuple(ids)])
+        if not isinstance(seed, Iterable):  # With a seed for each prompt, equal seeds give equal samples.
+            copies[tuple(reply.request.prompt)] += 1
+        replies.append(reply)
     return replies
+
+
+def _raise_first_error(finished: list[Reply], replies: list[Reply]) -> None:
+    for reply in finished:
+        if reply.error:
+            with blaming(f"Row {replies.index(reply)}"):
+                raise reply.error
 
 
 def _one_each(name: str, value: Any, prompts: list[Prompt]) -> list[Any]:

@@ -9,7 +9,7 @@ from transformers import GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
 from helpers.axes import Float, Int
-from helpers.backends import Backend
+from helpers.decoding.backend import Backend
 from helpers.decoding.prefix import reusable_prefix
 from helpers.errors import UsageError
 

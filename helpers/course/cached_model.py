@@ -3,7 +3,7 @@
 from jaxtyping import Float
 from torch import Tensor
 
-from helpers.backends import Backend
+from helpers.decoding.backend import Backend
 from helpers.errors import UsageError
 
 
@@ -31,4 +31,4 @@ class CachedModel:
         """Keep only the first `length` tokens."""
         if length < 0:
             raise UsageError(f"crop got {length}; pass the number of tokens to keep, and not the number to remove.")
-        self.ids = self.ids[: self._backend.crop(self._cache, 0, length)]
+        self.ids = self.ids[: self._cache.crop(0, length)]

@@ -1,1 +1,1 @@
-"""From token ids to more token ids. Nothing here sees text or a tokenizer."""
+"""From token ids to more token ids. Nothing here sees text or a tokenizer. Read `engine.py` first."""

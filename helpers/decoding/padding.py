@@ -28,7 +28,7 @@ def left_pad(
 
 
 def position_ids(mask: Int[Tensor, "batch seq"]) -> Int[Tensor, "batch seq"]:
-    """Number each row's real tokens from 0, so that padding shifts nothing."""
+    """Number each row's real tokens from 0, so that padding shifts no position."""
     return (mask.cumsum(dim=-1) - 1).clamp(min=0)
 
 

@@ -1,4 +1,4 @@
-"""What one sequence can take over from another's cache."""
+"""How much of one sequence's cache another sequence can use."""
 
 from collections.abc import Sequence
 
@@ -6,15 +6,15 @@ from collections.abc import Sequence
 def reusable_prefix(cached: Sequence[int], prompt: Sequence[int]) -> int:
     """Count the leading tokens of `prompt` that need not be computed again.
 
-    The last one always must be: the cache holds keys and values, and the reply starts from logits.
+    The prompt's last token is always computed: the cache holds keys and values, and the reply starts from logits.
     """
     limit = min(len(cached), len(prompt) - 1)
     return next((index for index in range(limit) if cached[index] != prompt[index]), limit)
 
 
 def shareable_prefix(cached: Sequence[int], prompt: Sequence[int], block_size: int) -> int:
-    """Count the leading tokens that two rows can hold in the same blocks.
+    """Count the leading tokens that two sequences can hold in the same blocks.
 
-    Only full blocks are shared, since each row would write its own next token into a partly filled one.
+    Only full blocks are shared, since each sequence would write its own next token into a partly filled block.
     """
     return reusable_prefix(cached, prompt) // block_size * block_size

@@ -1,67 +1,69 @@
-"""One sequence on its way through the loop."""
+"""One prompt on its way through the engine."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from itertools import count
+from typing import Literal
 
-import torch
 from torch import Tensor
 
-from helpers.axes import Float
-from helpers.decoding.sampling import Sampling, add_gumbel_noise
+from helpers.axes import Bool
+from helpers.decoding.sampling import Sampling
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "abort", "error"]
 
-
-class Draft(NamedTuple):
-    """A guess at the next few tokens."""
-
-    tokens: list[int]
-    probs: Float[Tensor, "draft vocab"] | None = None
-    """The distributions that they were drawn from, unless they were chosen outright."""
-
-
-class Drafter(Protocol):
-    def propose(self, request: "Request", most: int) -> Draft: ...
+_sequence_numbers = count()
 
 
 @dataclass(eq=False)
 class Request:
+    # What the caller asks for.
     prompt: list[int]
     max_new_tokens: int
     stop_ids: frozenset[int] = frozenset()
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0
-    drafter: Drafter | None = None
-    reply: list[int] = field(default_factory=list)
-    """The tokens generated so far, without the end token."""
-    finish_reason: FinishReason | None = None
-    cached: int = 0
+    num_logprobs: int | None = None
+    """If set, each token comes with its logprob, and with the logprobs of this many best tokens."""
+    token_mask: Callable[[], Bool[Tensor, " vocab"]] | None = None
+    """If set, it is called before each token is chosen, and returns which tokens are allowed."""
+    sequence: int = field(default_factory=_sequence_numbers.__next__)
+    """The request's number in the cache."""
+    keeps_sequence: bool = False
+    """Whether the sequence stays in the cache after the request ends, as a chat's does for its next turn."""
+    runs_alone: bool = False
+    """Whether the request needs its steps to itself, as one that checks drafts does."""
+
+    # How far the request has got.
+    tokens: list[int] = field(init=False)
+    """The prompt, and then the tokens generated so far, without the end token."""
+    num_cached: int = field(default=0, init=False)
     """How many of `tokens` the cache holds."""
-    reused: int = 0
-    """How many tokens of the prompt it held before this request had run."""
-    draft_length: int = 3
-    """How far ahead to guess. It follows how well the guesses have gone."""
-    _generator: torch.Generator | None = None
+    num_reused: int = field(default=0, init=False)
+    """How many tokens of the prompt an earlier request had already computed."""
+    finish_reason: FinishReason | None = field(default=None, init=False)
+    error: Exception | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        self.tokens = list(self.prompt)
 
     @property
-    def tokens(self) -> list[int]:
-        return self.prompt + self.reply
+    def reply(self) -> list[int]:
+        return self.tokens[len(self.prompt) :]
 
-    def generator(self, device: torch.device) -> torch.Generator:
-        """This request's own randomness, which lives on the device that first asks for it."""
-        if self._generator is None:
-            self._generator = torch.Generator(device).manual_seed(self.seed)
-        return self._generator
+    @property
+    def num_generated(self) -> int:
+        return len(self.tokens) - len(self.prompt)
 
-    def scores(self, logits: Float[Tensor, " vocab"]) -> Float[Tensor, " vocab"]:
-        """Turn logits into scores whose argmax is this request's next token."""
-        logits = self.sampling.shape(logits, self.tokens)
-        return logits if self.sampling.greedy else add_gumbel_noise(logits, self.generator(logits.device))
+    @property
+    def num_uncached(self) -> int:
+        """The tokens to feed before the next one can be chosen: many during prefill, and 1 during decoding."""
+        return len(self.tokens) - self.num_cached
 
-    def accept(self, token: int) -> None:
+    def append(self, token: int) -> None:
         if token in self.stop_ids:
             self.finish_reason = "stop"
             return
-        self.reply.append(token)
-        if len(self.reply) == self.max_new_tokens:
+        self.tokens.append(token)
+        if self.num_generated == self.max_new_tokens:
             self.finish_reason = "length"

@@ -1,4 +1,4 @@
-"""From one row of logits to one token."""
+"""Sampling settings, and what they do to logits. `sampler.py` then draws the tokens."""
 
 import hashlib
 import math
@@ -8,76 +8,12 @@ from numbers import Real
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from helpers.axes import Float
+from helpers.axes import Bool, Float
 from helpers.errors import UsageError, require_count
 
-COLDEST = 1e-6  # Below this temperature the division can overflow, and sampling is greedy in all but name.
-
-
-def keep_top_k(logits: Float[Tensor, "*batch vocab"], k: int) -> Float[Tensor, "*batch vocab"]:
-    """Rule out every token that scores below the k-th best."""
-    kth_best = logits.topk(min(k, logits.shape[-1]), dim=-1).values[..., -1:]
-    return logits.masked_fill(logits < kth_best, -math.inf)
-
-
-def keep_top_p(logits: Float[Tensor, "*batch vocab"], p: float) -> Float[Tensor, "*batch vocab"]:
-    """Keep the fewest best tokens whose probabilities add up to at least `p`."""
-    probs, order = logits.softmax(dim=-1).sort(dim=-1, descending=True)
-    mass_before = probs.cumsum(dim=-1) - probs
-    surplus = mass_before >= p
-    return logits.masked_fill(surplus.scatter(-1, order, surplus), -math.inf)
-
-
-def keep_top_p_of_candidates(logits: Float[Tensor, " vocab"], p: float) -> Float[Tensor, " vocab"]:
-    """`keep_top_p` without sorting the whole vocabulary, which on a CPU can take as long as a forward pass.
-
-    The tokens under (1 - p) / vocab add up to less than 1 - p, so none of them can be needed.
-    """
-    probs = logits.softmax(dim=-1)
-    candidates = (probs >= (1 - p) / len(probs)).nonzero()[:, 0]
-    kept = keep_top_p(logits[candidates], p / probs[candidates].sum().clamp(min=p).item())
-    return torch.full_like(logits, -math.inf).scatter(0, candidates, kept)
-
-
-def keep_min_p(logits: Float[Tensor, "*batch vocab"], p: float) -> Float[Tensor, "*batch vocab"]:
-    """Rule out every token that is less than `p` times as likely as the best."""
-    return logits.masked_fill(logits < logits.amax(dim=-1, keepdim=True) + math.log(p), -math.inf)
-
-
-def penalize_repeats(logits: Float[Tensor, " vocab"], seen: Sequence[int], penalty: float) -> Float[Tensor, " vocab"]:
-    """Make each token in `seen` less likely, by the same factor however often it occurs."""
-    ids = torch.tensor(seen, device=logits.device)
-    scores = logits[ids]
-    return logits.scatter(0, ids, torch.where(scores > 0, scores / penalty, scores * penalty))
-
-
-def add_gumbel_noise(logits: Float[Tensor, " vocab"], generator: torch.Generator) -> Float[Tensor, " vocab"]:
-    """Perturb the logits so that their argmax is a sample from their softmax.
-
-    Rounding in the logits then matters only when the two best scores nearly tie. Walking the cumulative
-    distribution is far more fragile, since every token before the chosen one adds its error.
-    """
-    uniform = torch.rand(logits.shape, generator=generator, device=logits.device)
-    return logits - (-uniform.clamp(min=1e-20).log()).log()
-
-
-def best_tokens(scores: Float[Tensor, "row vocab"]) -> list[int]:
-    """Take each row's argmax, and make sure that it means something, waiting for the device only once."""
-    best, tokens = scores.max(dim=-1)
-    chosen, healthy = torch.stack([tokens, best.isfinite().long()]).tolist()
-    if not all(healthy):
-        raise UsageError(
-            "The model's logits hold NaN or infinity; load it in bfloat16 or float32, "
-            "or run `decodelab doctor MODEL` to find the layer at fault."
-        )
-    return chosen
-
-
-def request_seed(seed: int, prompt: Sequence[int], copies_before: int = 0) -> int:
-    """Give a request a seed that depends on nothing about its batch, its place in the list or its process."""
-    digest = hashlib.blake2b(repr((int(seed), list(prompt), copies_before)).encode(), digest_size=7).digest()
-    return int.from_bytes(digest)
+MIN_TEMPERATURE = 1e-6  # Dividing by less can overflow, so a lower temperature counts as greedy.
 
 
 @dataclass(frozen=True)
@@ -105,20 +41,97 @@ class Sampling:
 
     @property
     def greedy(self) -> bool:
-        return self.temperature < COLDEST
+        return self.temperature < MIN_TEMPERATURE
 
-    def shape(self, logits: Float[Tensor, " vocab"], seen: Sequence[int]) -> Float[Tensor, " vocab"]:
-        """Return the logits of the distribution to draw from. The steps come in transformers' order."""
-        if self.repetition_penalty is not None:
-            logits = penalize_repeats(logits, seen, self.repetition_penalty)
-        if self.greedy:
-            return logits
-        logits = logits / self.temperature
-        if self.top_k is not None:
-            logits = keep_top_k(logits, self.top_k)
-        if self.top_p is not None and self.top_p < 1:
-            # On a GPU the sort is quick, and counting the candidates would wait for the device.
-            logits = (keep_top_p_of_candidates if logits.is_cpu else keep_top_p)(logits, self.top_p)
-        if self.min_p:
-            logits = keep_min_p(logits, self.min_p)
+
+def process_logits(
+    logits: Float[Tensor, "batch vocab"], samplings: Sequence[Sampling], seen: Bool[Tensor, "batch vocab"] | None = None
+) -> Float[Tensor, "batch vocab"]:
+    """Apply each row's own settings, in transformers' order. `seen` marks the tokens that the penalty applies to."""
+    if seen is not None:
+        penalties = [sampling.repetition_penalty or 1 for sampling in samplings]
+        logits = penalize_repeats(logits, seen, _column(penalties, logits))
+    if all(sampling.greedy for sampling in samplings):
         return logits
+    temperatures = [1 if sampling.greedy else sampling.temperature for sampling in samplings]
+    logits = logits / _column(temperatures, logits)
+    logits = _top_k_by_row(logits, [sampling.top_k for sampling in samplings])
+    logits = _top_p_by_row(logits, [sampling.top_p or 1 for sampling in samplings])
+    return _min_p_by_row(logits, [sampling.min_p for sampling in samplings])
+
+
+def penalize_repeats(
+    logits: Float[Tensor, "batch vocab"], seen: Bool[Tensor, "batch vocab"], penalty: Float[Tensor, "batch 1"]
+) -> Float[Tensor, "batch vocab"]:
+    """Make each token in `seen` less likely, by the same factor however often it occurs."""
+    penalized = torch.where(logits > 0, logits / penalty, logits * penalty)
+    return torch.where(seen, penalized, logits)
+
+
+def keep_top_k(logits: Float[Tensor, "*batch vocab"], k: int) -> Float[Tensor, "*batch vocab"]:
+    """Rule out every token that scores below the k-th best."""
+    kth_best = logits.topk(min(k, logits.shape[-1]), dim=-1).values[..., -1:]
+    return logits.masked_fill(logits < kth_best, -math.inf)
+
+
+def keep_top_p(logits: Float[Tensor, "*batch vocab"], p: float | Tensor) -> Float[Tensor, "*batch vocab"]:
+    """Keep the fewest best tokens whose probabilities add up to at least `p`."""
+    probs, order = logits.softmax(dim=-1).sort(dim=-1, descending=True)
+    mass_before = probs.cumsum(dim=-1) - probs
+    surplus = mass_before >= p
+    return logits.masked_fill(surplus.scatter(-1, order, surplus), -math.inf)
+
+
+def keep_top_p_of_candidates(logits: Float[Tensor, " vocab"], p: float) -> Float[Tensor, " vocab"]:
+    """`keep_top_p` without sorting the whole vocabulary, which on a CPU can take as long as a forward pass.
+
+    The tokens under (1 - p) / vocab add up to less than 1 - p, so none of them can be needed.
+    """
+    probs = logits.softmax(dim=-1)
+    candidates = (probs >= (1 - p) / len(probs)).nonzero()[:, 0]
+    candidates_mass = probs[candidates].sum().clamp(min=p).item()
+    kept = keep_top_p(logits[candidates], p / candidates_mass)
+    return torch.full_like(logits, -math.inf).scatter(0, candidates, kept)
+
+
+def _top_k_by_row(logits: Float[Tensor, "batch vocab"], ks: Sequence[int | None]) -> Float[Tensor, "batch vocab"]:
+    """`keep_top_k` with a k for each row. None keeps the whole row."""
+    if not any(ks):
+        return logits
+    ranks = [min(int(k or 0), logits.shape[1]) for k in ks]
+    best = logits.topk(max(ranks), dim=-1).values
+    thresholds = F.pad(best, (1, 0), value=-math.inf)  # Column k is the k-th best, and column 0 rules nothing out.
+    kth_best = thresholds.gather(1, torch.tensor(ranks, device=logits.device)[:, None])
+    return logits.masked_fill(logits < kth_best, -math.inf)
+
+
+def _top_p_by_row(logits: Float[Tensor, "batch vocab"], ps: Sequence[float]) -> Float[Tensor, "batch vocab"]:
+    """`keep_top_p` with a p for each row. 1 keeps the whole row."""
+    if min(ps) == 1:
+        return logits
+    if logits.is_cpu:
+        rows = [row if p == 1 else keep_top_p_of_candidates(row, p) for row, p in zip(logits, ps, strict=True)]
+        return torch.stack(rows)
+    # On a GPU the sort is quick, and counting the candidates would wait for the device.
+    limits = [math.inf if p == 1 else p for p in ps]  # A rounded sum can reach 1 before the last token.
+    return keep_top_p(logits, _column(limits, logits))
+
+
+def _min_p_by_row(logits: Float[Tensor, "batch vocab"], ps: Sequence[float | None]) -> Float[Tensor, "batch vocab"]:
+    """Rule out every token that is less than p times as likely as the best token of its row."""
+    if not any(ps):
+        return logits
+    log_ps = [math.log(p) if p else -math.inf for p in ps]
+    threshold = logits.amax(dim=-1, keepdim=True) + _column(log_ps, logits)
+    return logits.masked_fill(logits < threshold, -math.inf)
+
+
+def _column(values: Sequence[float], like: Tensor) -> Float[Tensor, "batch 1"]:
+    return torch.tensor([[float(value)] for value in values], dtype=like.dtype, device=like.device)
+
+
+def request_seed(seed: int, prompt: Sequence[int], copies_before: int = 0) -> int:
+    """Give a request a seed that depends on nothing about its batch, its place in the list or its process."""
+    identity = repr((int(seed), list(prompt), copies_before)).encode()
+    digest = hashlib.blake2b(identity, digest_size=7).digest()
+    return int.from_bytes(digest)

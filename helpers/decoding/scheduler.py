@@ -1,96 +1,106 @@
-"""Which requests run in the next step. There are no tensors here: the backend is only asked about room.
+"""Which requests run in the next step, and how many tokens each one feeds. There are no tensors here.
 
-A backend that takes new rows at any time gets continuous batching from this. One that takes them only when it is
-empty gets static batches.
+This is lesson 12's scheduler with two additions. A step has a budget of tokens, and the cache does the counting of
+blocks. A cache that takes new sequences at any time gets continuous batching from this scheduler. A cache that takes
+them only when it is empty gets static batches.
 """
 
+import sys
 from collections import deque
-from collections.abc import Iterable
-from typing import Any
 
-from helpers.backends import Backend
+from helpers.decoding.backend import KVCache
 from helpers.decoding.prefix import shareable_prefix
 from helpers.decoding.request import Request
 
 
 class Scheduler:
-    """First come, first served. Requests take rows 0, 1, 2 and so on, and are read only as there is room for them."""
+    """First come, first served."""
 
-    def __init__(self, backend: Backend, cache: Any, requests: Iterable[Request], batch_size: int) -> None:
-        self.backend, self.cache, self.batch_size = backend, cache, batch_size
-        self.running: dict[int, Request] = {}
-        self._unread = enumerate(requests)
-        self._waiting: deque[tuple[int, Request]] = deque()
-        self._retired: dict[int, Request] = {}
-        """Finished rows stay for one round of admissions, in case a newcomer starts as they did."""
+    def __init__(self, cache: KVCache, batch_size: int, token_budget: int, block_size: int | None) -> None:
+        self.cache = cache
+        self.batch_size = batch_size
+        self.token_budget = token_budget if block_size else sys.maxsize  # A static batch starts with whole prompts.
+        self.block_size = block_size
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []
 
-    def schedule(self) -> dict[int, Request]:
-        """Return the rows of the next step, or none once every request has finished."""
-        self._retired = {row: request for row, request in self.running.items() if request.finish_reason}
-        self.running = {row: request for row, request in self.running.items() if not request.finish_reason}
-        if self._make_room(self.running):
-            while self._has_a_place() and self._peek() and self._admit(*self._waiting[0]):
-                self._waiting.popleft()
-        else:
-            while not self._make_room(self.running):
-                self._preempt()
-        if self.running:  # The last rows go when the cache does, and a caller who keeps it wants them.
-            self._free_retired()
-        return self.running
+    def schedule(self) -> dict[Request, int]:
+        """Retire, make room, admit. Return the number of tokens that each running request feeds in this step."""
+        self.retire()
+        self.make_room()
+        while self.waiting and len(self.running) < self.batch_size and self.admit(self.waiting[0]):
+            self.running.append(self.waiting.popleft())
+        return self.share_budget()
 
-    def _has_a_place(self) -> bool:
-        drafting = any(request.drafter for request in self.running.values())
-        return len(self.running) < (1 if drafting else self.batch_size)
+    def retire(self) -> None:
+        """Remove the requests that have finished, and free their sequences."""
+        for request in [request for request in self.running if request.finish_reason]:
+            self.running.remove(request)
+            self.release(request)
+        while self.waiting and self.waiting[0].finish_reason:
+            self.waiting.popleft()
 
-    def _peek(self) -> bool:
-        if not self._waiting and (entry := next(self._unread, None)):
-            self._waiting.append(entry)
-        return bool(self._waiting)
+    def make_room(self) -> None:
+        """Preempt the newest requests until the others can take their next step. A lone request always runs."""
+        while len(self.running) > 1 and not self.fits(self.running):
+            self.preempt(self.running[-1])
 
-    def _admit(self, row: int, request: Request) -> bool:
-        if request.drafter and self.running:
+    def admit(self, request: Request) -> bool:
+        """Start `request` on the longest prefix that is cached, or return False if the request has to wait."""
+        if request.finish_reason or (self.running and not self.can_join(request)):
             return False
-        if not self._share_prefix(row, request):
-            return False
-        if not self._make_room(self.running | {row: request}):
-            self._evict(row, request)
-            return False
-        if not request.reply:
-            request.reused = request.cached
-        self.running[row] = request
-        return True
-
-    def _share_prefix(self, row: int, request: Request) -> bool:
-        """Start `row` on the longest prefix that is cached. Return False if a step's wait will offer a longer one."""
-        block_size, tokens, others = self.backend.block_size, request.tokens, self.running | self._retired
-        if block_size is None or not others:
+        request.num_cached = self.cache.reuse_prefix(request.sequence, request.tokens)
+        if not self.running:
             return True
-        common = {source: shareable_prefix(other.tokens, tokens, block_size) for source, other in others.items()}
-        ready = {source: min(common[source], others[source].cached // block_size * block_size) for source in others}
-        source = max(ready, key=ready.__getitem__)
-        if any(common[other] > ready[source] for other in self.running):
-            return False
-        request.cached = self.backend.share(self.cache, row, source, ready[source])
-        return True
-
-    def _make_room(self, rows: dict[int, Request]) -> bool:
-        """Can these rows all take their next step, if need be once the retired ones are freed?"""
-        lengths = {row: len(request.prompt) + len(request.reply) for row, request in rows.items()}
-        if not rows or self.backend.fits(self.cache, lengths):
+        if self.fits([*self.running, request]) and not self.prefix_is_coming(request):
             return True
-        self._free_retired()
-        return len(rows) == 1 or self.backend.fits(self.cache, lengths)  # One row alone has nobody to wait for.
+        self.release(request)
+        return False
 
-    def _preempt(self) -> None:
-        """Send the newest row back to the head of the queue. It keeps its reply, and computes its cache again."""
-        row, request = self.running.popitem()
-        self._evict(row, request)
-        self._waiting.appendleft((row, request))
+    def share_budget(self) -> dict[Request, int]:
+        """Give every request one token, and give the rest of the budget to the prompts, oldest first.
 
-    def _evict(self, row: int, request: Request) -> None:
-        self.backend.free(self.cache, row)
-        request.cached = 0
+        A prompt that is longer than the budget is thus prefilled in chunks, while the other requests go on decoding.
+        """
+        spare = max(self.token_budget - len(self.running), 0)
+        counts = {}
+        for request in self.running:
+            extra = min(request.num_uncached - 1, spare)
+            counts[request] = 1 + extra
+            spare -= extra
+        return counts
 
-    def _free_retired(self) -> None:
-        while self._retired:
-            self._evict(*self._retired.popitem())
+    def can_join(self, request: Request) -> bool:
+        if request.runs_alone or self.running[0].runs_alone:
+            return False
+        return sum(other.num_uncached for other in self.running) < self.token_budget
+
+    def fits(self, requests: list[Request]) -> bool:
+        return self.cache.fits({request.sequence: len(request.tokens) for request in requests})
+
+    def prefix_is_coming(self, request: Request) -> bool:
+        """Is a running request about to compute blocks that `request` could share, if it waited for them?"""
+        if self.block_size is None:
+            return False
+        prefilling = (other for other in self.running if other.num_uncached > 1)
+        return any(
+            shareable_prefix(other.tokens, request.tokens, self.block_size) > max(request.num_cached, other.num_cached)
+            for other in prefilling
+        )
+
+    def preempt(self, request: Request) -> None:
+        """Send a request back to the head of the queue. It keeps its reply, and computes any lost blocks again."""
+        self.running.remove(request)
+        self.waiting.appendleft(request)
+        self.release(request)
+
+    def preempt_all(self) -> None:
+        while self.running:
+            self.preempt(self.running[-1])
+
+    def release(self, request: Request) -> None:
+        request.num_cached = 0
+        if request.error:
+            self.cache.free(request.sequence, keep_prefix=False)  # Its keys and values may hold NaN.
+        elif not request.keeps_sequence:
+            self.cache.free(request.sequence)

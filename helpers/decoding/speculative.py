@@ -1,17 +1,65 @@
-"""Checking a guess at several tokens in one forward pass, which costs little more than a pass for one."""
+"""Checking a guess at several tokens in one forward pass, which costs little more than a pass for one token."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from helpers.axes import Float
-from helpers.backends import Backend
-from helpers.decoding.request import Draft, Drafter, Request
-from helpers.decoding.sampling import add_gumbel_noise, best_tokens
+from helpers.decoding.backend import Backend, Cache
+from helpers.decoding.request import Request
+from helpers.decoding.sampler import BadLogitsError, Sampler, best_tokens, gumbel_noise
 
-LONGEST_DRAFT = 15
+FIRST_DRAFT_LENGTH = 3
+MAX_DRAFT_LENGTH = 15
+
+
+class Draft(NamedTuple):
+    """A guess at the next few tokens."""
+
+    tokens: list[int]
+    probs: Float[Tensor, "draft vocab"] | None = None
+    """The distributions that the tokens were drawn from. None if they were chosen without sampling."""
+
+
+class Drafter(Protocol):
+    def propose(self, request: Request, max_length: int, sampler: Sampler) -> Draft: ...
+
+
+class Speculator:
+    """Speculative decoding for one request. The draft grows while it is right, and shrinks when it is wrong."""
+
+    def __init__(self, drafter: Drafter) -> None:
+        self.drafter = drafter
+        self.draft_length = FIRST_DRAFT_LENGTH
+
+    def step(self, backend: Backend[Cache], cache: Cache, request: Request, sampler: Sampler) -> list[int]:
+        """Feed the request's uncached tokens and a draft, and return the tokens that this one pass has settled."""
+        draft = self.drafter.propose(request, self._max_length(backend, request), sampler)
+        feed = request.tokens[request.num_cached :] + draft.tokens
+        logits = backend.forward(cache, {request.sequence: feed}, last=len(draft.tokens) + 1)[0]
+        logits = sampler.process_ahead(logits, request, draft.tokens)
+
+        if request.sampling.greedy:
+            settled = verify_greedy(draft.tokens, choose_greedily(logits))
+        else:
+            generator = sampler.generator(request, logits.device)
+            settled = verify_sampled(draft, logits.softmax(dim=-1).to(generator.device), generator)
+
+        num_accepted = len(settled) - 1
+        request.num_cached = cache.crop(request.sequence, len(request.tokens) + num_accepted)
+        if num_accepted < len(draft.tokens):
+            self.draft_length = num_accepted + 1
+        elif draft.tokens:
+            self.draft_length = min(2 * self.draft_length + 1, MAX_DRAFT_LENGTH)
+        return settled
+
+    def _max_length(self, backend: Backend, request: Request) -> int:
+        room = request.max_new_tokens - request.num_generated - 1  # The pass adds one token of its own.
+        if backend.short_context and len(request.tokens) <= backend.short_context:
+            room = min(room, backend.short_context - len(request.tokens))  # One pass has one set of frequencies.
+        return min(self.draft_length, room)
 
 
 def verify_greedy(draft: Sequence[int], best: Sequence[int]) -> list[int]:
@@ -31,44 +79,33 @@ def acceptance_probability(target: Float[Tensor, " vocab"], drafted: Float[Tenso
 def leftover(target: Float[Tensor, " vocab"], drafted: Float[Tensor, " vocab"]) -> Float[Tensor, " vocab"]:
     """The distribution to draw from after a rejection: the probability that accepted drafts leave unserved."""
     unserved = (target - drafted).clamp(min=0)
-    return unserved / unserved.sum() if unserved.any() else target  # Equal but for rounding.
+    return unserved / unserved.sum() if unserved.any() else target  # Equal distributions differ only by rounding.
 
 
 def verify_sampled(draft: Draft, targets: Float[Tensor, "draft+1 vocab"], generator: torch.Generator) -> list[int]:
     """Like `verify_greedy`, such that every token is a true sample of `targets`, whatever the draft."""
-    dice = torch.rand(len(draft.tokens), generator=generator, device=targets.device).tolist()
+    if targets.isnan().any():
+        raise BadLogitsError
+    uniforms = torch.rand(len(draft.tokens), generator=generator, device=targets.device).tolist()
     for index, token in enumerate(draft.tokens):
-        drafted = _certainty(token, targets[index]) if draft.probs is None else draft.probs[index]
-        if not dice[index] < acceptance_probability(targets[index], drafted, token):
-            return [*draft.tokens[:index], draw(leftover(targets[index], drafted), generator)]
+        drafted = _one_hot(token, targets[index]) if draft.probs is None else draft.probs[index]
+        if uniforms[index] >= acceptance_probability(targets[index], drafted, token):
+            replacement = draw(leftover(targets[index], drafted), generator)
+            return [*draft.tokens[:index], replacement]
     return [*draft.tokens, draw(targets[-1], generator)]
 
 
 def draw(probs: Float[Tensor, " vocab"], generator: torch.Generator) -> int:
-    return best_tokens(add_gumbel_noise(probs.log(), generator)[None])[0]
+    scores = probs.log() + gumbel_noise([generator], len(probs))
+    return choose_greedily(scores)[0]
 
 
-def _certainty(token: int, like: Float[Tensor, " vocab"]) -> Float[Tensor, " vocab"]:
+def choose_greedily(scores: Float[Tensor, "position vocab"]) -> list[int]:
+    tokens = [token for token in best_tokens(scores) if token is not None]
+    if len(tokens) < len(scores):
+        raise BadLogitsError
+    return tokens
+
+
+def _one_hot(token: int, like: Float[Tensor, " vocab"]) -> Float[Tensor, " vocab"]:
     return (torch.arange(len(like), device=like.device) == token).float()
-
-
-def speculate(backend: Backend, cache: Any, row: int, request: Request, drafter: Drafter) -> list[int]:
-    """Feed a request's draft with its own tokens, and roll the cache back over whatever was wrong."""
-    tokens = request.tokens
-    room = request.max_new_tokens - len(request.reply) - 1  # The pass itself adds a token.
-    draft = drafter.propose(request, min(request.draft_length, room))
-    logits = backend.forward(cache, {row: tokens[request.cached :] + draft.tokens}, last=len(draft.tokens) + 1)[0]
-    shaped = torch.stack([request.sampling.shape(each, tokens + draft.tokens[:i]) for i, each in enumerate(logits)])
-
-    if request.sampling.greedy:
-        settled = verify_greedy(draft.tokens, best_tokens(shaped))
-    else:
-        generator = request.generator(shaped.device)
-        settled = verify_sampled(draft, shaped.softmax(dim=-1).to(generator.device), generator)
-
-    accepted = len(settled) - 1
-    request.cached = backend.crop(cache, row, len(tokens) + accepted)
-    if draft.tokens:
-        all_right = accepted == len(draft.tokens)
-        request.draft_length = min(2 * request.draft_length + 1, LONGEST_DRAFT) if all_right else accepted + 1
-    return settled

@@ -1,30 +1,17 @@
 """From rows to answers, on one process."""
 
-import gc
-import logging
-from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 
 from helpers.completion import Options, Reply
-from helpers.decoding.loop import decode
-from helpers.decoding.request import Request
+from helpers.errors import UsageError
 from helpers.jobs.rows import Answer, Row, answered, failed
+from helpers.text_engine import TextEngine
 
 Record = Callable[[Answer], None]
 TOO_BIG = "the row ran out of GPU memory even alone; shorten it, lower --max-new-tokens, or quantize the model."
-
-
-class _Copies(Counter[tuple[int, ...]]):
-    """Stands in for `generate`'s count of every earlier prompt, when only one row's count is at hand."""
-
-    def __init__(self, row: Row) -> None:
-        self._count = row.copies_before
-
-    def __missing__(self, ids: tuple[int, ...]) -> int:
-        return self._count
 
 
 @dataclass
@@ -34,57 +21,41 @@ class Answerer:
     seed: int | None
     batch_size: int
 
-    def __post_init__(self) -> None:
-        self._waiting: deque[tuple[Row, Reply]] = deque()
-        self._running: dict[Request, tuple[Row, Reply]] = {}
-        self._size_that_worked = self.batch_size
-
-    def answer(self, hands: Iterator[list[Row]], record: Record) -> None:
-        """Record one answer for each row, as it finishes. One loop runs through all the hands."""
+    def answer(self, chunks: Iterator[list[Row]], record: Record) -> None:
+        """Record one answer for each row, as it finishes. The next chunk is taken only when the batch has room."""
+        engine = TextEngine(self.options.backend, self.options.template.tokenizer, self.batch_size)
+        rows: dict[Reply, Row] = {}
         while True:
-            try:
-                return self._attempt(hands, record)
-            except torch.OutOfMemoryError:
-                pass
-            self._back_off(record)  # Outside the handler, whose traceback keeps the failed batch's tensors alive.
-
-    def _attempt(self, hands: Iterator[list[Row]], record: Record) -> None:
-        for request, token in decode(self.options.backend, self._requests(hands, record), self.batch_size):
-            row, reply = self._running[request]
-            reply.read(token)
-            if request.finish_reason:
-                del self._running[request]
-                self._size_that_worked = self.batch_size
-                record(answered(row, reply.completion().text, request.finish_reason))
-
-    def _requests(self, hands: Iterator[list[Row]], record: Record) -> Iterator[Request]:
-        while True:
-            while self._waiting:
-                row, reply = self._waiting.popleft()
-                self._running[reply.request] = row, reply
-                yield reply.request
-            if (hand := next(hands, None)) is None:
+            while engine.num_requests < self.batch_size and (chunk := next(chunks, None)) is not None:
+                started = self._start(chunk, record)
+                rows |= started
+                # Longest first, so that neighbours need little padding.
+                for reply in sorted(started, key=lambda reply: -len(reply.request.prompt)):
+                    engine.enqueue(reply)
+            if not engine.has_work:
                 return
-            # Longest first, so that neighbours need little padding.
-            self._waiting.extend(sorted(self._start(hand, record), key=lambda pair: -len(pair[1].request.prompt)))
+            for update in engine.step():
+                if update.request.finish_reason:
+                    record(_answer(rows.pop(update.request), update.request))
 
-    def _start(self, rows: list[Row], record: Record) -> Iterator[tuple[Row, Reply]]:
-        for row in rows:
+    def _start(self, chunk: list[Row], record: Record) -> dict[Reply, Row]:
+        started = {}
+        for row in chunk:
             try:
-                yield row, self.options.start(row.prompt(), self.max_new_tokens, self.seed, _Copies(row))
-            except (ValueError, TypeError) as error:  # A UsageError, or a template that trips over this row.
+                started[self._reply_to(row)] = row
+            except (ValueError, TypeError) as error:  # A UsageError, or a template that can't render this row.
                 record(failed(row, str(error)))
+        return started
 
-    def _back_off(self, record: Record) -> None:
-        """Halve the batch, and start its rows again. If it was one row, that row is the cause."""
-        rows = [row for row, _ in self._running.values()]
-        self._running.clear()
-        gc.collect()
-        torch.cuda.empty_cache()
-        if (size := min(len(rows), self.batch_size)) > 1:
-            self.batch_size = size // 2
-            logging.getLogger(__name__).warning("Out of GPU memory; the batch size is now %d.", self.batch_size)
-        else:
-            record(failed(rows.pop(0), TOO_BIG))
-            self.batch_size = self._size_that_worked
-        self._waiting.extendleft(self._start(rows[::-1], record))
+    def _reply_to(self, row: Row) -> Reply:
+        return self.options.start(row.prompt(), self.max_new_tokens, self.seed, lambda _: row.copies_before)
+
+
+def _answer(row: Row, reply: Reply) -> Answer:
+    """Any other error is raised, and stops the job: it would probably strike every row, and a rerun may succeed."""
+    if isinstance(reply.error, torch.OutOfMemoryError):
+        return failed(row, TOO_BIG)
+    if isinstance(reply.error, UsageError):
+        return failed(row, str(reply.error))
+    completion = reply.completion()
+    return answered(row, completion.text, completion.finish_reason)

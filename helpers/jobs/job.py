@@ -13,7 +13,7 @@ from typing import IO, Any
 import rich.progress
 from rich.console import Console
 
-from helpers.decoding.loop import DEFAULT_BATCH_SIZE
+from helpers.decoding.engine import DEFAULT_BATCH_SIZE
 from helpers.errors import UsageError
 from helpers.jobs import team
 from helpers.jobs.answering import Answerer, Record

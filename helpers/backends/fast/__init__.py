@@ -32,6 +32,8 @@ class FastBackend:
     """Rows join and leave at any time, and one `forward` may feed each a different number of tokens."""
 
     block_size: int | None = BLOCK_SIZE
+    short_context: int | None = None
+    prefix_tokens = 0
     cache_tokens: int | None = None
     """How many tokens a cache may hold before requests must wait. Left at None, it follows from the free memory."""
 
@@ -102,6 +104,7 @@ class FastBackend:
         lengths = {row: starts[row] + len(tokens) for row, tokens in feeds.items()}
         self._check(feeds, lengths, last)
         cache.reserve(lengths)
+        cache.tokens |= {row: [*cache.tokens.get(row, [])[: starts[row]], *tokens] for row, tokens in feeds.items()}
         runs = [Run(tokens, starts[row], cache.blocks.tables[row], last) for row, tokens in feeds.items()]
         logits = [self._run(cache.pool, step) for step in split_into_steps(runs)]
         cache.blocks.lengths.update(lengths)  # Only now, so that an interrupted forward leaves every row as it was.
@@ -135,6 +138,9 @@ class FastBackend:
 
     def free(self, cache: PagedCache, row: int) -> None:
         self.crop(cache, row, 0)
+
+    def forget_prefixes(self) -> None:
+        pass
 
     def bytes_read(self) -> int:
         """The bytes of weights that a step reads. Of an embedding that is not also the head, it reads only a row."""

@@ -1,6 +1,6 @@
 """The pool's memory, which grows and shrinks with the tokens that it holds."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from helpers.axes import Float
 from helpers.backends.fast.blocks import BLOCK_SIZE, BlockTables
+from helpers.decoding.prefix import reusable_prefix
 
 LayerPool = Float[Tensor, "2 kv_head slot head_dim"]
 """One layer's keys, then its values."""
@@ -45,6 +46,18 @@ class PagedCache:
         self.pool = pool
         self.blocks = BlockTables(pool.capacity)
         self.limit, self.floor = limit, floor
+        self.tokens: dict[int, list[int]] = {}
+        self.reused: dict[int, int] = {}
+
+    def reuse_prefix(self, sequence: int, tokens: Sequence[int]) -> int:
+        self.reused[sequence] = self.crop(sequence, reusable_prefix(self.tokens.get(sequence, []), tokens))
+        return self.reused[sequence]
+
+    def num_reused(self, sequence: int) -> int:
+        return self.reused.get(sequence, 0)
+
+    def free(self, sequence: int, keep_prefix: bool = True) -> None:
+        self.crop(sequence, 0)
 
     def fits(self, lengths: Mapping[int, int]) -> bool:
         """The limit is for the scheduler to keep: `reserve` goes past it for a row that has to run."""
@@ -54,6 +67,7 @@ class PagedCache:
         self._fit(self.blocks.missing(lengths))
         self.blocks.reserve(lengths)
 
+    @torch.inference_mode()
     def crop(self, row: int, length: int) -> int:
         kept = self.blocks.crop(row, length)
         self._fit(0)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from helpers.course.widgets.controls import explorer
 from helpers.course.widgets.page import Markup, bar, chip, join, paragraph, table
-from helpers.decoding.sampling import Sampling
+from helpers.decoding.sampling import Sampling, process_logits
 
 SHOWN = 10
 
@@ -34,7 +34,7 @@ def sampling_explorer(tokenizer: Any, logits: Float[Tensor, " vocab"]) -> ipywid
     leaders = logits.topk(SHOWN).indices
 
     def render(temperature: float, top_k: int | None, top_p: float) -> Markup:
-        probs = Sampling(temperature, top_k, top_p).shape(logits, seen=[]).softmax(-1)
+        probs = process_logits(logits[None], [Sampling(temperature, top_k, top_p)])[0].softmax(-1)
         best = [(chip(tokenizer.decode(t), "plain" if probs[t] else "red"), float(probs[t])) for t in leaders]
         others = f"the other {len(logits) - SHOWN:,} together", float(probs.index_fill(0, leaders, 0).sum())
         bars = [(name, bar(p, f"{p:.1%}" if p else "ruled out", label_room=7)) for name, p in [*best, others]]
