@@ -5,8 +5,9 @@ from pathlib import Path
 import torch
 
 from helpers.language_model import LanguageModel
-from helpers.loading.checkpoint import Checkpoint, Name, as_name
+from helpers.loading.checkpoint import Checkpoint
 from helpers.loading.devices import pick_device, pick_dtype
+from helpers.loading.names import Name, as_name
 from helpers.loading.tokenizer import load_tokenizer
 from helpers.quant.models import check_pairing, check_quant, load_model, load_plain
 
@@ -37,7 +38,7 @@ def load(
     check_quant(quant, fast)
     checkpoint = Checkpoint.find(name, adapter)
     check_pairing(checkpoint, quant, fast)
-    tokenizer = load_tokenizer(checkpoint.tokenizer_home)
+    tokenizer = checkpoint.load_tokenizer()
     if fast:
         from helpers.backends.fast import FastBackend
         from helpers.backends.fast.convert import require_supported

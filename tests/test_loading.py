@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import helpers
 from helpers.course.tiny import llama3_tokenizer, tiny_model
-from helpers.loading import devices, hub
+from helpers.loading import devices, quiet
 from helpers.loading.checkpoint import Checkpoint
 from helpers.quant import models
 from tests.quant.support import CHECKPOINTS, copy_of, editing, error_from_expected, logits, save_adapter
@@ -62,7 +62,7 @@ def test_quiet_ends_with_the_load_and_spares_downloads(caplog):
     from huggingface_hub.utils import are_progress_bars_disabled
 
     before = are_progress_bars_disabled(), list(warnings.filters)
-    with hub.quietly():
+    with quiet.quietly():
         logging.warning("hidden")
         assert are_progress_bars_disabled() == before[0]
     logging.warning("shown")

@@ -19,10 +19,11 @@ from helpers.backends.fast.convert import convert, require_supported
 from helpers.backends.fast.decoder import Decoder
 from helpers.backends.fast.native import NativeOps, pick_ops
 from helpers.errors import UsageError, require_count
-from helpers.loading.checkpoint import Checkpoint, Name, as_name
+from helpers.loading.checkpoint import Checkpoint
 from helpers.loading.devices import dtype_name, pick_device, pick_dtype
-from helpers.loading.hub import new_folder, quietly
-from helpers.loading.tokenizer import load_tokenizer
+from helpers.loading.names import Name, as_name
+from helpers.loading.quiet import quietly
+from helpers.loading.saving import new_folder
 from helpers.quant.damage import relative_error
 from helpers.quant.models import load_plain
 
@@ -53,7 +54,7 @@ def export(
     out = Path(as_name(out))
     with new_folder(out) as folder:
         with _stage("1/4 Loading the model", progress):
-            load_tokenizer(checkpoint.tokenizer_home).save_pretrained(folder)
+            checkpoint.load_tokenizer().save_pretrained(folder)
             source = load_plain(checkpoint, dtype)
             decoder = convert(source, pick_ops(chosen, dtype), chosen, dtype, quant)
             _save_configs(source, folder)

@@ -20,7 +20,7 @@ from helpers.backends.fast.memory import WeightStore
 from helpers.backends.fast.native import load_library
 from helpers.errors import UsageError
 from helpers.loading.devices import dtype_name, pick_device, pick_dtype
-from helpers.loading.hub import explaining_failures
+from helpers.loading.failures import explaining_failures
 
 STEP_FILE = "step.pt2"
 WEIGHTS_FILE = "weights.safetensors"

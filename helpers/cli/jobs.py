@@ -42,7 +42,7 @@ def generate(
     from helpers.decoding.sampling import Sampling
     from helpers.jobs.job import run_job
     from helpers.jobs.settings import Settings
-    from helpers.loading.hub import course_model
+    from helpers.loading.names import course_model
 
     settings = Settings(
         model=model or course_model(),

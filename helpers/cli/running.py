@@ -36,7 +36,7 @@ def chat(
     """Chat in the terminal, with the cache kept between turns."""
     from helpers.cli.terminal_chat import converse
     from helpers.decoding.sampling import Sampling
-    from helpers.loading.hub import course_model
+    from helpers.loading.names import course_model
 
     sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty)  # Checked before the wait for a model.
     lm = helpers.load(model or course_model(), quant, adapter, device, dtype, fast)
@@ -65,7 +65,7 @@ def bench(
     from helpers.bench import report
     from helpers.bench.subject import Subject
     from helpers.loading.devices import pick_device
-    from helpers.loading.hub import course_model
+    from helpers.loading.names import course_model
 
     if plot and ((only and "decode" not in only) or not plot.parent.is_dir()):
         raise helpers.UsageError("--plot draws the decode section; run that, and name a file in a folder that exists.")

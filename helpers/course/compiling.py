@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from helpers.aot.compiling import inductor_compiler
 from helpers.course import demo
 from helpers.errors import UsageError
-from helpers.loading.hub import quietly
+from helpers.loading.quiet import quietly
 
 
 def has_inductor(otherwise: str) -> bool:

@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 import helpers
 from helpers.course.notebook.guide import NoModel
 from helpers.errors import UsageError
-from helpers.loading.hub import course_model
+from helpers.loading.names import course_model
 
 T = TypeVar("T")
 

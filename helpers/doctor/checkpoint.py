@@ -15,7 +15,6 @@ from helpers.doctor.weights import examine_weights
 from helpers.errors import UsageError
 from helpers.language_model import LanguageModel
 from helpers.loading.checkpoint import Checkpoint
-from helpers.loading.tokenizer import load_tokenizer
 from helpers.quant.damage import held_out_text
 from helpers.quant.models import load_model
 
@@ -63,7 +62,7 @@ def _resolve(model: Any, adapter: Any = None, **options: Any) -> tuple[Any, Any]
         checkpoint = Checkpoint.find(model, adapter)
         model = load_model(checkpoint, **options)
         with suppress(UsageError):
-            tokenizer = load_tokenizer(checkpoint.tokenizer_home)
+            tokenizer = checkpoint.load_tokenizer()
     elif isinstance(model, LanguageModel):
         model, tokenizer = getattr(model.backend, "model", None), model.tokenizer
     if not (isinstance(model, nn.Module) and hasattr(model, "get_input_embeddings")):

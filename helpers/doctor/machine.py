@@ -14,7 +14,7 @@ from huggingface_hub import try_to_load_from_cache
 
 from helpers.doctor.report import Finding, Report
 from helpers.errors import UsageError
-from helpers.loading.hub import course_model
+from helpers.loading.names import course_model
 
 ENOUGH_MEMORY = 4 * 2**30
 NEEDED_FOR = {

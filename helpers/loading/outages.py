@@ -4,10 +4,8 @@ Left alone, the client retries each file for 23 seconds or more, even when the w
 """
 
 import time
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from unittest.mock import patch
 
 from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url, model_info
 
@@ -30,14 +28,10 @@ _answers: dict[str, tuple[float, Outage | None]] = {}
 """For each model, when the Hub was last asked about it, and the outage that was found."""
 
 
-def offline_during_outage(name: str) -> AbstractContextManager[object]:
-    return patch.object(constants, "HF_HUB_OFFLINE", True) if _outage(name) else nullcontext()
-
-
 def outage_after_failure(name: str) -> Outage | None:
     """The outage under which a load began, or one that has begun since. The next load asks the Hub afresh."""
     _, known = _answers.pop(name, (0, None))
-    outage = known or _outage(name)
+    outage = known or current_outage(name)
     _answers.pop(name, None)
     return outage
 
@@ -47,7 +41,8 @@ def status_of(error: BaseException) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
-def _outage(name: str) -> Outage | None:
+def current_outage(name: str) -> Outage | None:
+    """Why the Hub can't serve `name` now. Return None if it can, or if `name` is a folder."""
     if Path(name).exists():
         return None
     if constants.HF_HUB_OFFLINE:

@@ -1,19 +1,57 @@
 """Reading a checkpoint's tokenizer."""
 
+from pathlib import Path
 from typing import Any
 
+from huggingface_hub import try_to_load_from_cache
 from transformers import AutoTokenizer
 
 from helpers.errors import UsageError
-from helpers.loading.hub import explaining_failures, quietly, why_not_downloaded
+from helpers.loading.failures import explaining_failures, first_line, how_to_replace_files, why_not_downloaded
+from helpers.loading.files import refuse_lfs_pointers
+from helpers.loading.hub import hub_options
+from helpers.loading.quiet import quietly
+
+TOKENIZER_FILES = ("tokenizer*", "*tokens*.json", "vocab.*", "merges.txt", "tekken.json", "*.model", "*.tiktoken")
 
 
-def load_tokenizer(name: str) -> Any:
-    with explaining_failures(name), quietly():
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+def load_tokenizer(name: str, revision: str | None = None) -> Any:
+    try:
+        tokenizer = _read_tokenizer(name, revision)
+    except UsageError:
+        # Look for pointers only after a failure, because a folder may hold tokenizer files that are never read.
+        refuse_lfs_pointers(name, _local_files(name, revision, *TOKENIZER_FILES))
+        raise
+    refuse_lfs_pointers(name, _local_files(name, revision, "chat_template.jinja"))  # A pointer is valid Jinja.
+    return tokenizer
+
+
+def _read_tokenizer(name: str, revision: str | None) -> Any:
+    try:
+        with explaining_failures(name, revision), quietly():
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **hub_options(name, revision))
+    except UsageError:
+        raise
+    except ImportError as error:
+        raise UsageError(f"The tokenizer of {name} needs a package: {' '.join(str(error).split())}") from error
+    except Exception as error:  # For a file that it can't parse, the tokenizers library raises a plain Exception.
+        cure = how_to_replace_files(name, revision)
+        raise UsageError(f"The tokenizer of {name} can't be read ({first_line(error)}); {cure}.") from error
     if not tokenizer.encode("a", add_special_tokens=False):  # From a config alone, transformers makes an empty one.
         raise UsageError(
-            why_not_downloaded(name, "it has no tokenizer")
+            why_not_downloaded(name, revision, "it has no tokenizer")
             or f"{name} holds no tokenizer; save one there with tokenizer.save_pretrained."
         )
     return tokenizer
+
+
+def _local_files(name: str, revision: str | None, *patterns: str) -> list[Path]:
+    """The matching files of a folder, or those of a Hub repository that are in the cache."""
+    folder = Path(name)
+    if not folder.is_dir():
+        with explaining_failures(name, revision):
+            cached = try_to_load_from_cache(name, "tokenizer_config.json", revision=revision)
+        if not isinstance(cached, str):
+            return []
+        folder = Path(cached).parent
+    return [file for pattern in patterns for file in sorted(folder.glob(pattern)) if file.is_file()]

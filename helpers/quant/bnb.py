@@ -16,7 +16,7 @@ from transformers import BitsAndBytesConfig
 
 from helpers.axes import Float
 from helpers.errors import UsageError
-from helpers.loading.hub import quietly
+from helpers.loading.quiet import quietly
 
 
 def bnb_config(quant: str, compute_dtype: torch.dtype) -> Any:

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from helpers.errors import UsageError
-from helpers.loading.hub import explaining_failures, quietly
+from helpers.loading.failures import explaining_failures
+from helpers.loading.quiet import quietly
 from helpers.quant import bnb
 from helpers.quant.dense import dequantize_model
 from helpers.quant.gptq.linear import GptqLinear

@@ -8,9 +8,10 @@ from typing import Any
 
 from helpers.errors import UsageError
 from helpers.language_model import LanguageModel
-from helpers.loading.checkpoint import Checkpoint, Name, as_name
-from helpers.loading.hub import new_folder, quietly
-from helpers.loading.tokenizer import load_tokenizer
+from helpers.loading.checkpoint import Checkpoint
+from helpers.loading.names import Name, as_name
+from helpers.loading.quiet import quietly
+from helpers.loading.saving import new_folder
 from helpers.quant import lora
 from helpers.quant.models import load_model
 
@@ -41,7 +42,7 @@ def merge_adapter(model: Any, out: Name | None = None, *, adapter: Name | None =
 def _from_files(checkpoint: Checkpoint, options: dict[str, Any]) -> tuple[Any, Any]:
     if checkpoint.adapter is None:
         raise UsageError(f"{checkpoint.name} is not an adapter; pass the adapter's folder, or add adapter=.")
-    tokenizer = load_tokenizer(checkpoint.tokenizer_home)
+    tokenizer = checkpoint.load_tokenizer()
     return load_model(checkpoint, **options), tokenizer
 
 

@@ -2,26 +2,33 @@
 
 from contextlib import nullcontext
 from copy import deepcopy
-from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import dispatch_model, infer_auto_device_map
 from accelerate.utils import get_max_memory
 from transformers import AutoModelForCausalLM
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from helpers.errors import UsageError, blaming
-from helpers.loading.checkpoint import Checkpoint, Name
+from helpers.loading.checkpoint import Checkpoint
 from helpers.loading.devices import pick_device, pick_dtype
-from helpers.loading.hub import explaining_failures, fetch_folder, find_file, quietly
+from helpers.loading.failures import explaining_failures
+from helpers.loading.hub import fetch_folder
+from helpers.loading.multimodal import text_model_of
+from helpers.loading.names import Name
+from helpers.loading.objects import uncompiled, unwrap
+from helpers.loading.quiet import quietly
 from helpers.quant import bnb, lora
 from helpers.quant.dense import dequantize_model
 from helpers.quant.gptq.reading import read_gptq
+from helpers.quant.gptq.settings import Settings
 
 
 def load_gptq(path: Name, dtype: str | torch.dtype | None = None, device: str | torch.device | None = None) -> Any:
     """Load a GPTQ folder or Hub name as a transformers model whose weights stay packed. It needs no tokenizer."""
     checkpoint = Checkpoint.find(path)
+    check_pairing(checkpoint, None, fast=False)
     if checkpoint.quantized != "gptq":
         raise UsageError(f"{path} has no GPTQ settings in config.json or quantize_config.json; use helpers.load.")
     return load_model(checkpoint, device=device, dtype=dtype)
@@ -39,7 +46,7 @@ def load_model(
     chosen = pick_device(device)
     dtype, device_map = pick_dtype(dtype, chosen), _device_map(device, chosen)
     if checkpoint.quantized == "gptq":
-        folder = fetch_folder(checkpoint.name, ["*.json", "*.safetensors"])
+        folder = fetch_folder(checkpoint.name, ["*.json", "*.safetensors"], checkpoint.revision)
         with explaining_failures(checkpoint.name), blaming(checkpoint.name), quietly():
             model = read_gptq(folder, checkpoint.config, dtype)
         model = _spread(model) if device_map == "sequential" else model.to(chosen)
@@ -50,15 +57,24 @@ def load_model(
 
 def load_plain(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     """Load plain weights on the CPU: as they are stored or, after a merge or dequantization, in `dtype`."""
-    if (Path(checkpoint.name) / "adapter_config.json").is_file():  # transformers would put it on, and not merge it.
-        raise UsageError(
-            f"{checkpoint.name} holds both a model and an adapter; "
-            "move the adapter's files to a folder of their own, and pass that as adapter=."
-        )
+    checkpoint.refuse_adapter_among_weights()
     if checkpoint.adapter is None and checkpoint.quantized is None:
         return _from_pretrained(checkpoint, None, {"": "cpu"}, "auto")
     model = load_model(checkpoint, device="cpu", dtype=dtype)
     return dequantize_model(model) if checkpoint.adapter is None else lora.merge(model)
+
+
+def plain_copy(model: Any, dtype: torch.dtype) -> Any:
+    """A user's model as a plain text model, with its adapter merged and its weights dequantized, in `dtype`.
+
+    `model` is not changed. If it is plain already, the result shares its weights, whatever their dtype.
+    """
+    model = uncompiled(unwrap(model))
+    if hasattr(model, "peft_config"):
+        model = lora.merge(deepcopy(model)).to(dtype)
+    elif getattr(model.config, "quantization_config", None):
+        model = dequantize_model(deepcopy(model)).to(dtype)
+    return text_model_of(model)
 
 
 def check_quant(quant: str | None, fast: bool) -> None:
@@ -75,6 +91,13 @@ def check_quant(quant: str | None, fast: bool) -> None:
 def check_pairing(checkpoint: Checkpoint, quant: str | None, fast: bool) -> None:
     if not checkpoint.quantized:
         return
+    if checkpoint.quantized in ("gptq", "awq", "marlin"):
+        with blaming(checkpoint.name):
+            Settings.from_config(checkpoint.config.quantization_config)
+    elif checkpoint.quantized not in ("bitsandbytes", *AUTO_QUANTIZER_MAPPING):
+        raise UsageError(
+            f"{checkpoint.name} is quantized with {checkpoint.quantized}, which nothing here reads; use a GPTQ release."
+        )
     already = f"{checkpoint.name} is already quantized with {checkpoint.quantized}"
     if quant:
         raise UsageError(f"{already}; leave quant out, or pass the unquantized model.")
@@ -84,11 +107,12 @@ def check_pairing(checkpoint: Checkpoint, quant: str | None, fast: bool) -> None
 
 def _from_pretrained(checkpoint: Checkpoint, quant: str | None, device_map: Any, dtype: Any) -> Any:
     name, uses_bnb = checkpoint.name, quant is not None or checkpoint.quantized == "bitsandbytes"
-    find_file(name, "generation_config.json")  # If this download is cut, transformers loads without the end tokens.
+    checkpoint.generation_config()
+    folder = checkpoint.weight_files()[0].parent
     try:
         with explaining_failures(name), quietly(), bnb.quantizable(checkpoint.config) if uses_bnb else nullcontext():
             model, loaded = AutoModelForCausalLM.from_pretrained(
-                name,
+                folder,
                 device_map=device_map,
                 max_memory=_room_for_weights() if device_map == "sequential" and not uses_bnb else None,
                 dtype=dtype,
@@ -99,6 +123,7 @@ def _from_pretrained(checkpoint: Checkpoint, quant: str | None, device_map: Any,
             )
     except ImportError as error:
         raise UsageError(f"{name} needs a package that is not installed: {' '.join(str(error).split())}") from error
+    model.name_or_path = model.config.name_or_path = name
     if uses_bnb:
         loaded["mismatched_keys"] = [*loaded["mismatched_keys"], *_misshapen_when_quantized(model)]
     _refuse_random_weights(name, loaded)

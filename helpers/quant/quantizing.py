@@ -12,10 +12,11 @@ from torch import Tensor
 
 from helpers.axes import Int
 from helpers.errors import UsageError
-from helpers.loading.checkpoint import Checkpoint, Name, as_name
+from helpers.loading.checkpoint import Checkpoint
 from helpers.loading.devices import pick_device, pick_dtype
-from helpers.loading.hub import new_folder, quietly
-from helpers.loading.tokenizer import load_tokenizer
+from helpers.loading.names import Name, as_name
+from helpers.loading.quiet import quietly
+from helpers.loading.saving import new_folder
 from helpers.quant.damage import calibration_text
 from helpers.quant.gptq.quantizer import Quantizer
 from helpers.quant.gptq.settings import Settings
@@ -58,7 +59,7 @@ def quantize_gptq(
 
     out = Path(as_name(out))
     with new_folder(out) as folder:
-        tokenizer = load_tokenizer(checkpoint.tokenizer_home)
+        tokenizer = checkpoint.load_tokenizer()
         context = getattr(checkpoint.config, "max_position_embeddings", None) or ROW_LENGTH
         ids = _calibration_rows(tokenizer, calibration, min(ROW_LENGTH, context))
         preferred = pick_dtype(None, chosen)
