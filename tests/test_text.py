@@ -1,9 +1,10 @@
 """Templates, control tokens and streaming, with byte-level and SentencePiece-style tokenizers."""
 
 import inspect
+from unittest import mock
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -173,3 +174,60 @@ def test_what_may_become_a_stop_is_held_back_and_then_released():
     reader = ReplyText(Detokenizer(PLAIN), ["day, Fri"])
     assert "".join(map(reader.add, PLAIN.encode(" Thursday,"))) == " Thurs"
     assert reader.finish() == "day,"
+
+
+def read(tokenizer, said, stops):
+    """Stream `said` as a reply, and return its text and whether a stop string ended it."""
+    reader, shown = Template(tokenizer).reply_text([user("Hi")], [], stops), ""
+    for token in tokenizer.encode(said, add_special_tokens=False):
+        if not reader.stopped:
+            shown += reader.add(token)
+    assert shown + reader.finish() == reader.text
+    return reader.text, reader.stopped
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "stopped"),
+    [
+        ("<|im_start|>user", "Fine.\n", True),
+        ("\n<|im_start|>", "Fine.", True),
+        ("user<|endoftext|><|im_start|>", "Fine.\n", True),
+        ("\n<|im_start|>system", "Fine.\nuserMore", False),
+        ("<|im_start|>More?", "Fine.\nuserMore", False),
+        ("im_start", "Fine.\nuserMore", False),
+        ("\nuser", "Fine.", True),
+    ],
+)
+def test_a_stop_string_may_hold_control_tokens(stop, text, stopped):
+    assert read(CHATML, "Fine.\n<|im_start|>user<|endoftext|><|im_start|>More", [stop]) == (text, stopped)
+
+
+def test_a_stop_string_may_end_with_the_end_token():
+    reader = Template(CHATML).reply_text([user("Hi")], [], [".\n<|im_end|>"])
+    assert "".join(map(reader.add, CHATML.encode("Fine.\n"))) + reader.finish(CHATML.eos_token_id) == "Fine"
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "token"),
+    [
+        (CHATML, CHATML.convert_tokens_to_ids("<|im_start|>")),
+        (CHATML, len(CHATML) + 5),
+        (CHATML, CHATML.encode("日")[0]),
+        (PIECES, PIECES.convert_tokens_to_ids("<0xFF>")),
+    ],
+    ids=["special", "past the vocabulary", "first byte", "invalid byte"],
+)
+def test_a_run_of_tokens_without_text_takes_linear_work(tokenizer, token):
+    ids = [*tokenizer.encode("Hi"), *[token] * 1000, *tokenizer.encode(" a")]
+    with mock.patch.object(tokenizer, "decode", wraps=tokenizer.decode) as decode:
+        detokenizer = Detokenizer(tokenizer)
+        text = "".join(map(detokenizer.add, ids)) + detokenizer.rest()
+    assert text == tokenizer.decode(ids, skip_special_tokens=True)
+    assert sum(len(call.args[0]) for call in decode.call_args_list) < 20 * len(ids)
+
+
+@settings(max_examples=200)
+@given(st.lists(st.sampled_from([*CHATML.encode("日🙂é a<|im_start|>")]), min_size=20, max_size=60))
+def test_any_bytes_stream_to_the_text_of_the_whole(ids):
+    detokenizer = Detokenizer(CHATML)
+    assert "".join(map(detokenizer.add, ids)) + detokenizer.rest() == CHATML.decode(ids, skip_special_tokens=True)

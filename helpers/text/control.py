@@ -1,10 +1,15 @@
-"""Control tokens, such as <|im_start|>: a template may write them, and a message may only mention them."""
+"""Control tokens, such as <|im_start|>: a template may write them, and a message may only mention them.
+
+transformers has `sanitize_control_tokens` for this, but not in 5.17, the oldest version that we support.
+"""
 
 import re
 import secrets
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
+from helpers.text.encoding import Encoder
 from helpers.text.messages import Message
 
 NEVER = "(?!)"  # A regular expression that matches nothing.
@@ -12,12 +17,12 @@ NEVER = "(?!)"  # A regular expression that matches nothing.
 
 def encode_as_text(tokenizer: Any, text: str) -> list[int]:
     """Encode `text` with ordinary tokens only, even where it spells a control token."""
-    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+    return Encoder(tokenizer).encode(text, split_special_tokens=True)
 
 
 def encode_with_controls(tokenizer: Any, text: str) -> list[int]:
-    """Encode `text` as it stands: control tokens count as such, and none is added."""
-    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False, verbose=False)
+    """Encode `text` as it stands: a control token in it becomes that token's id, and no token is added."""
+    return Encoder(tokenizer).encode(text)
 
 
 class ControlTokens:
@@ -26,62 +31,76 @@ class ControlTokens:
     Not every tokenizer marks its turns' tokens as special: DeepSeek's doesn't.
     """
 
-    def __init__(self, tokenizer: Any, sample: str = "") -> None:
-        self._tokenizer = tokenizer
-        added = tokenizer.added_tokens_decoder
-        special = {token.content: index for index, token in added.items() if token.special}
+    def __init__(self, encoder: Encoder, sample: str = "") -> None:
+        self._encoder = encoder
+        added = encoder.added_tokens
+        self.special = {token.content: index for index, token in added.items() if token.special}
         unmarked = {
             token.content: index
             for index, token in added.items()
             if not token.special and len(token.content.strip()) > 1 and token.content in sample
         }
-        self.ids = special | unmarked
-        self._special, self._any = _pattern(special), _pattern(self.ids)
-        # A tokenizer can be told to spell out special tokens only. The others are cut after their first character.
-        self._cuts = re.compile("|".join(f"(?<={re.escape(t[0])})(?={re.escape(t[1:])})" for t in unmarked) or NEVER)
+        self.ids = self.special | unmarked
+        self._special_pattern, self._control_pattern = _pattern(self.special), _pattern(self.ids)
+        # A tokenizer spells out special tokens only. To spell out an unmarked one, cut it after its first character.
+        cuts = [f"(?<={re.escape(token[0])})(?={re.escape(token[1:])})" for token in unmarked]
+        self._cut_pattern = re.compile("|".join(cuts) or NEVER)
 
     def encode(self, messages: Sequence[Message], render: Callable[[Sequence[Message]], str]) -> list[int]:
         """Encode `render(messages)` so that only the template's own control tokens become control ids.
 
-        The ones in messages go through the template in disguise, and are then spelt out.
+        A control token in a message is escaped while the template runs, and is then spelt out in ordinary tokens.
         """
         mark = secrets.token_hex(8)
-        text = render([self._disguise(message, mark) for message in messages])
+        text = render([self._escape(message, mark) for message in messages])
         if mark not in text:
-            return encode_with_controls(self._tokenizer, text)
+            return self._encoder.encode(text)
 
         ids: list[int] = []
-        for piece in self._any.split(text):
+        for piece in self._control_pattern.split(text):
             if piece in self.ids:
                 ids.append(self.ids[piece])
                 continue
-            for part in self._cuts.split(_reveal(piece, mark)):
-                ids += self._continue(part) if ids else encode_as_text(self._tokenizer, part)
+            for part in self._cut_pattern.split(_unescape(piece, mark)):
+                ids += self._encode_continuation(part) if ids else self._encode_text(part)
         return ids
 
-    def _disguise(self, message: Message, mark: str) -> Message:
-        """Rewrite control tokens in hexadecimal, between two marks.
+    def _escape(self, message: Message, mark: str) -> Message:
+        """Rewrite the message's control tokens in hexadecimal, between two marks.
 
-        A reply keeps the ones that are not special, such as </think>: the model said them, and templates look for them.
+        A reply keeps unmarked tokens such as </think>: the model wrote them, and templates look for them.
         """
-        tokens = self._special if message["role"] == "assistant" else self._any
-        return _map_strings(message, lambda text: tokens.sub(lambda m: mark + m[0].encode().hex() + mark, text))
+        pattern = self._special_pattern if message["role"] == "assistant" else self._control_pattern
 
-    def _continue(self, text: str) -> list[int]:
-        """Encode text that follows a control token. SentencePiece would take it for a start, and add a space."""
+        def in_hexadecimal(match: re.Match[str]) -> str:
+            return mark + match[0].encode().hex() + mark
+
+        return _map_strings(message, lambda text: pattern.sub(in_hexadecimal, text))
+
+    def _encode_text(self, text: str) -> list[int]:
+        return self._encoder.encode(text, split_special_tokens=True)
+
+    def _encode_continuation(self, text: str) -> list[int]:
+        """Encode text that follows a control token, without the space that SentencePiece puts at a text's start."""
+        if not self._start_is_different:
+            return self._encode_text(text)
+        newline = self._encode_text("\n")
+        return self._encode_text("\n" + text)[len(newline) :]
+
+    @cached_property
+    def _start_is_different(self) -> bool:
+        """Whether a word gets other tokens at the start of a text than after a control token."""
         control = next(iter(self.ids))
-        if encode_with_controls(self._tokenizer, control + "a")[1:] == encode_as_text(self._tokenizer, "a"):
-            return encode_as_text(self._tokenizer, text)
-        return encode_as_text(self._tokenizer, "\n" + text)[len(encode_as_text(self._tokenizer, "\n")) :]
+        return self._encoder.encode(control + "a")[1:] != self._encode_text("a")
 
 
 def _pattern(tokens: Iterable[str]) -> re.Pattern[str]:
-    """Match any of the tokens, the longest first, such that `split` returns them too."""
+    """Match any of the tokens, the longest first, in a group so that `split` returns the tokens too."""
     return re.compile("(" + ("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or NEVER) + ")")
 
 
-def _reveal(text: str, mark: str) -> str:
-    return re.sub(f"{mark}(.*?){mark}", lambda m: bytes.fromhex(m[1]).decode(), text)
+def _unescape(text: str, mark: str) -> str:
+    return re.sub(f"{mark}(.*?){mark}", lambda match: bytes.fromhex(match[1]).decode(), text)
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:

@@ -21,7 +21,7 @@ def check_text(text: str, what: str) -> None:
 
 
 def check_messages(messages: object) -> None:
-    """Refuse what a template would turn into nonsense without complaint."""
+    """Refuse malformed messages, which a template would silently render as nonsense."""
     if not isinstance(messages, list | tuple):
         raise UsageError(
             f"a prompt can't be a {type(messages).__name__}; pass a string, or a list of messages "
@@ -38,7 +38,7 @@ def check_messages(messages: object) -> None:
 
 
 def split_turns(messages: Sequence[Message]) -> tuple[list[Message], list[list[Message]]]:
-    """Return the opening system messages, and the turns: a user's message with all that answers it."""
+    """Return the opening system messages, and the turns: each is a user's message and the messages that answer it."""
     system: list[Message] = []
     turns: list[list[Message]] = []
     for message in messages:

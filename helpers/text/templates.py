@@ -7,13 +7,14 @@ from typing import Any
 import jinja2
 
 from helpers.errors import UsageError
-from helpers.text.control import ControlTokens, encode_with_controls
+from helpers.text.control import ControlTokens
+from helpers.text.encoding import Encoder
 from helpers.text.messages import Message, Prompt, check_messages, check_text
 from helpers.text.streaming import Detokenizer, ReplyText
 
 USER, BOT = "< user>:", "< bot>:"
 USER_STUBS = ("< user", "< user>", *(f"\n{USER[:length]}" for length in range(1, len(USER))))
-"""What the token limit can leave of the label. Within a line, anything shorter may be honest text, as in `1 < 2`."""
+"""The starts of the user's label that are dropped if a reply is cut off there. Within a line, "<" may be `1 < 2`."""
 PROBE = "decodelab-probe"  # Content that no template writes by itself.
 QUESTION, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": PROBE}
 
@@ -22,7 +23,7 @@ def render_user_bot(messages: Sequence[Message]) -> str:
     """Write a conversation as plain lines, ending where the bot speaks next.
 
     No space follows the last colon: a tokenizer attaches a space to the word after it, which is the model's to choose.
-    A line of a message that looks like a speaker's is indented, so that it starts no turn.
+    A line of a message that starts with a speaker's label is indented, so that it can't start a turn.
     """
     speakers = {"system": "", "user": f"{USER} ", "assistant": f"{BOT} "}
     lines = [
@@ -35,38 +36,55 @@ def render_user_bot(messages: Sequence[Message]) -> str:
 
 def automatic_prefix(tokenizer: Any) -> list[int]:
     """Return the ids that the tokenizer puts before any text: one BOS for Llama, nothing for GPT-2."""
-    decorated = tokenizer.encode("a")
-    return decorated[: decorated.index(encode_with_controls(tokenizer, "a")[0])]
+    return Encoder(tokenizer).automatic_prefix()
+
+
+class PromptTooLong(UsageError):
+    """A prompt so far past the context that it was not encoded."""
 
 
 class Template:
-    """A tokenizer with a chat format: its own (None), "user-bot", or Jinja source."""
+    """A tokenizer with a chat format: its own (None), "user-bot", or Jinja source. Threads may share one."""
 
     def __init__(self, tokenizer: Any, source: str | None = None) -> None:
         self._plain = source == "user-bot"
-        if not (source is None or self._plain or (isinstance(source, str) and ("{{" in source or "{%" in source))):
+        is_jinja = isinstance(source, str) and ("{{" in source or "{%" in source)
+        if not (source is None or self._plain or is_jinja):
             raise UsageError(
                 f"template is {source!r:.60}; pass None for the tokenizer's own, 'user-bot', or Jinja source."
             )
         self.tokenizer, self._source = tokenizer, source
-        self._controls = ControlTokens(tokenizer, self._render_if_possible([QUESTION, ANSWER, QUESTION]))
-        self._prefix = automatic_prefix(tokenizer)
+        self._encoder = Encoder(tokenizer)
+        self._controls = ControlTokens(self._encoder, self._render_if_possible([QUESTION, ANSWER, QUESTION]))
+        self._prefix = self._encoder.automatic_prefix()
 
     def encode(self, prompt: Prompt, context_length: int | None = None) -> list[int]:
-        """Encode a string as it is, or a conversation up to the start of the assistant's reply."""
+        """Encode a string as it is, or a conversation up to the start of the assistant's reply.
+
+        A prompt far past `context_length` is refused before it is encoded. The caller checks the exact length.
+        """
         if isinstance(prompt, str | list | tuple) and not prompt:
             raise UsageError("the prompt is empty; give some text to continue, or at least one message.")
         if isinstance(prompt, str):
             check_text(prompt, "the prompt")
-            return self._with_prefix(encode_with_controls(self.tokenizer, prompt))
+            self._refuse_huge(prompt, context_length)
+            return self._with_prefix(self._encoder.encode(prompt))
         check_messages(prompt)
         if unknown := {message["role"] for message in prompt} & self._unknown_roles:
             raise UsageError(
                 f"this chat template has no {min(unknown)} role; move that text into a user message, "
                 "or pass another template= (Jinja source, or 'user-bot', which takes a system message)."
             )
+        self._refuse_huge(self.render(prompt), context_length)  # As rendered, since a template may leave text out.
         ids = self._controls.encode(prompt, self.render)
         return self._with_prefix(ids) if self._plain else ids  # A Jinja template writes its own BOS.
+
+    def _refuse_huge(self, text: str, context_length: int | None) -> None:
+        if context_length is not None and self._encoder.surely_exceeds(text, context_length):
+            raise PromptTooLong(
+                f"the prompt has {len(text):,} characters, and the context holds {context_length} tokens with the "
+                "reply; shorten it, or use a model with a longer context."
+            )
 
     def _with_prefix(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self._prefix)] == self._prefix else self._prefix + ids
@@ -89,7 +107,7 @@ class Template:
             ) from None
 
     def _render_if_possible(self, messages: Sequence[Message]) -> str:
-        """See what the template writes around some messages. One that fails, or is missing, writes nothing."""
+        """Render some messages to see what the template writes. A template that fails or is missing writes nothing."""
         try:
             return self.render(messages, add_generation_prompt=False)
         except UsageError:
@@ -97,7 +115,7 @@ class Template:
 
     @cached_property
     def _unknown_roles(self) -> set[str]:
-        """Find out whether the template rejects a system message, or drops it without a word."""
+        """The roles whose messages the template rejects, or silently drops."""
         if self._plain:
             return {"tool"}
         self.render([QUESTION])  # If this fails too, the system role is not the cause.
@@ -112,14 +130,14 @@ class Template:
         return frozenset({self.tokenizer.eos_token_id, *closers} - {None})
 
     def stop_ids(self, stops: Sequence[str]) -> frozenset[int]:
-        """The ids that end a reply. A stop string that is a control token is one, since it never shows in the text."""
+        """The ids that end a reply: the end tokens, and each stop string that is exactly one control token."""
         return self.end_ids | {self._controls.ids[stop] for stop in stops if stop in self._controls.ids}
 
     def reply_text(self, prompt: Prompt, prompt_ids: Sequence[int], stops: Sequence[str]) -> ReplyText:
-        """Prepare to read the reply: a string is continued, whereas a message starts afresh."""
-        if isinstance(prompt, str):
-            return ReplyText(Detokenizer(self.tokenizer, prompt_ids), stops)
-        if self._plain:
+        """Prepare to read the reply. A reply to a string continues that string, and a chat reply starts a new text."""
+        context = prompt_ids if isinstance(prompt, str) or self._plain else ()
+        detokenizer, special = Detokenizer(self.tokenizer, context), self._controls.special
+        if self._plain and not isinstance(prompt, str):
             stops = [*stops, f"\n{USER}", USER]
-            return ReplyText(Detokenizer(self.tokenizer, prompt_ids), stops, separator=" ", stubs=USER_STUBS)
-        return ReplyText(Detokenizer(self.tokenizer), stops)
+            return ReplyText(detokenizer, stops, separator=" ", stubs=USER_STUBS, special_tokens=special)
+        return ReplyText(detokenizer, stops, special_tokens=special)

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from helpers.text.messages import Message, split_turns
-from helpers.text.templates import Template
+from helpers.text.templates import PromptTooLong, Template
 
 
 def first_kept_turn(lengths: Sequence[int], budget: int) -> int:
     """Replay a chat whose turns have these lengths in tokens, and return the first turn that is still in its window.
 
-    Dropping a turn changes the start of the prompt, and so costs the whole cache. When a new turn doesn't fit,
-    the earlier ones are therefore cut to half the budget, which buys many turns before the next cut.
+    Dropping a turn changes the start of the prompt, so the whole cache must be computed again. When a new turn doesn't
+    fit, the earlier turns are therefore cut to half the budget, and many turns then fit before the next cut.
     """
     start = 0
     for new, length in enumerate(lengths):
@@ -26,10 +26,10 @@ class Window:
 
     def __init__(self, template: Template, budget: int) -> None:
         self._template, self._budget = template, budget
-        self._count = lru_cache(maxsize=8192)(self._count_afresh)  # So that a turn is measured once.
+        self._cached_length = lru_cache(maxsize=8192)(self._length_of_pairs)  # So that a turn is measured once.
 
     def fit(self, messages: Sequence[Message]) -> list[Message]:
-        """Return the system message and the latest turns. The last reply doesn't count: it had room of its own."""
+        """Return the system message and the latest turns. The last reply doesn't count against the prompt's budget."""
         system, turns = split_turns(messages)
         if len(turns) < 2:
             return list(messages)
@@ -37,20 +37,24 @@ class Window:
         blank = [{"role": "user", "content": ""}]  # Templates expect a conversation to end with the user.
         overhead = self._length(system, blank)
         lengths = [self._length(system, turn, blank) - overhead for turn in turns[:-1]]
-        start = first_kept_turn([*lengths, self._length(system, question) - overhead], self._budget - overhead)
-        # Turns measured apart add up exactly under most templates, but not under all.
-        while (
-            start < len(turns) - 1
-            and len(self._template.encode(_join(system, *turns[start:-1], question))) > self._budget
-        ):
+        lengths.append(self._length(system, question) - overhead)
+        start = first_kept_turn(lengths, self._budget - overhead)
+        # Under a few templates, turns take more tokens together than apart.
+        while start < len(turns) - 1 and self._measure(_join(system, *turns[start:-1], question)) > self._budget:
             start += 1
         return _join(system, *turns[start:])
 
     def _length(self, *parts: Sequence[Message]) -> int:
-        return self._count(tuple((message["role"], message["content"]) for message in _join(*parts)))
+        return self._cached_length(tuple((message["role"], message["content"]) for message in _join(*parts)))
 
-    def _count_afresh(self, pairs: tuple[tuple[str, str], ...]) -> int:
-        return len(self._template.encode([{"role": role, "content": content} for role, content in pairs]))
+    def _length_of_pairs(self, pairs: tuple[tuple[str, str], ...]) -> int:
+        return self._measure([{"role": role, "content": content} for role, content in pairs])
+
+    def _measure(self, messages: Sequence[Message]) -> int:
+        try:
+            return len(self._template.encode(messages, self._budget))
+        except PromptTooLong:
+            return self._budget + 1  # Every length past the budget drops the same turns.
 
 
 def _join(*parts: Sequence[Message]) -> list[Message]:

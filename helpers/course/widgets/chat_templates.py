@@ -8,6 +8,7 @@ import ipywidgets
 from helpers.course.widgets.controls import explorer, text_box
 from helpers.course.widgets.page import Markup, abridged, chip, join, legend, paragraph
 from helpers.text.control import ControlTokens, encode_with_controls
+from helpers.text.encoding import Encoder
 from helpers.text.templates import Template
 
 ROLE_STYLES = {"system": "orange", "user": "blue", "assistant": "green"}
@@ -15,7 +16,7 @@ ROLE_STYLES = {"system": "orange", "user": "blue", "assistant": "green"}
 
 def tokens(tokenizer: Any, ids: Sequence[int]) -> Markup:
     """A prompt as the model reads it: a line for each message, coloured by the role that its header names."""
-    controls = set(ControlTokens(tokenizer).ids.values())
+    controls = set(ControlTokens(Encoder(tokenizer)).ids.values())
     opened = [_role_after(tokenizer, ids[i + 1 : i + 4]) if token in controls else "" for i, token in enumerate(ids)]
     styles, style = [], "plain"
     for role in opened:
