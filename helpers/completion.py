@@ -55,13 +55,16 @@ class Reply:
     def read(self, tokens: Sequence[int]) -> str:
         """Take one step's tokens, and return the text that is ready to show. Tokens after a stop string are dropped."""
         piece = ""
+        end_token = None
         for token in tokens:
-            if token not in self.request.stop_ids and not self._reader.stopped:
+            if token in self.request.stop_ids:
+                end_token = token
+            elif not self._reader.stopped:
                 self.token_ids.append(token)
                 piece += self._reader.add(token)
         finish_reason = "stop" if self._reader.stopped else self.request.finish_reason
         if finish_reason:
-            piece += self._reader.finish()
+            piece += self._reader.finish(end_token)
             self.finish_reason = finish_reason
         return piece
 

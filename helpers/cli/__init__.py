@@ -1,4 +1,4 @@
-"""The `decodelab` command: arguments in, one call out. Commands import what they need when they run."""
+"""The `decodelab` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
 import atexit
 import gc
@@ -21,8 +21,8 @@ for commands in (learning, site, grading, releasing, running, jobs, packages, do
 
 def _start_and_stop_quickly() -> None:
     """Each line saves a command a second or two."""
-    gc.set_threshold(100_000)  # At the default of 700, the collector runs all through the import of torch.
-    atexit.register(gc.freeze)  # Otherwise it visits all of those objects again as Python ends.
+    gc.set_threshold(100_000)  # At the default of 700, the garbage collector runs often as torch is imported.
+    atexit.register(gc.freeze)  # Otherwise the collector visits all of torch's objects again at exit.
     # jsonschema builds this optional package's parsers on import, for a format of address that no notebook uses.
     sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
 

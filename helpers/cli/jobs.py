@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from helpers.cli import options
-from helpers.jobs.launcher import Place, end_with_launcher
+from helpers.jobs.launcher import Rank, end_with_launcher
 
 app = typer.Typer()
 
@@ -36,7 +36,7 @@ def generate(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Discard the output, and start again.")] = False,
 ) -> None:
     """Answer a file of prompts. If it is interrupted, the same command goes on from where it was."""
-    if Place.find().launched:
+    if Rank.find().launched:
         end_with_launcher()
 
     from helpers.decoding.sampling import Sampling

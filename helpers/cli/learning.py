@@ -103,13 +103,13 @@ def _write_start_page(folder: Path, scoring: bool) -> None:
 
     try:
         start_page.write(folder, scoring=scoring)
-    except UsageError as error:  # The lessons don't need it.
+    except UsageError as error:  # The lessons work without the start page.
         typer.echo(f"The start page was not updated. {error}", err=True)
 
 
 def _command(name: str, folder: Path) -> str:
     """The command as the learner would type it. `course.py` runs the package as a module."""
-    program = "python course.py" if Path(sys.argv[0]).name == "__main__.py" else "decodelab"
+    program = "python course.py" if Path(sys.argv[0]).match("helpers/__main__.py") else "decodelab"
     return f"{program} {name}" if folder == workspace.DEFAULT_FOLDER else f'{program} {name} "{folder}"'
 
 

@@ -14,7 +14,7 @@ Quant = Annotated[str | None, Option(help="nf4 or int8, or w8 with --fast.")]
 Adapter = Annotated[str | None, Option(help="A LoRA adapter's Hub name or folder.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps. By default, the best there is.")]
 Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. By default, what suits the device.")]
-Fast = Annotated[bool, Option("--fast", help="Use our own decoder, for the Llama family.")]
+Fast = Annotated[bool, Option("--fast", help="Use our own, faster decoder. Not every architecture has one.")]
 
 MaxNewTokens = Annotated[int, Option(help="The longest reply, in tokens.", min=1)]
 Temperature = Annotated[float, Option(help="0 is greedy; more samples.")]
@@ -59,5 +59,5 @@ def writing(out: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        place = error.filename2 or error.filename or out
-        raise UsageError(f"{place} can't be used ({error.strerror}); put that right and run this again.") from None
+        path = error.filename2 or error.filename or out
+        raise UsageError(f"{path} can't be used ({error.strerror}); put that right and run this again.") from None

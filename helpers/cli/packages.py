@@ -10,14 +10,14 @@ app = typer.Typer()
 
 @app.command()
 def export(
-    model: Annotated[str, typer.Argument(help="A Llama, Mistral or Qwen2 model: a Hub name or a folder.")],
+    model: Annotated[str, typer.Argument(help="A Hub name or a folder, of a model that --fast can run.")],
     out: Annotated[Path, typer.Option(help="A new or empty folder for the package.")],
     quant: Annotated[str | None, typer.Option(help="w8 stores the weights as int8.")] = None,
     adapter: Annotated[str | None, typer.Option(help="A LoRA adapter to merge in.")] = None,
-    device: Annotated[str | None, typer.Option(help="cpu or cuda. Left out, CUDA if there is one.")] = None,
-    dtype: Annotated[str | None, typer.Option(help="Of the arithmetic: float32, bfloat16 or float16.")] = None,
+    device: Annotated[str | None, typer.Option(help="cpu or cuda. By default, CUDA if there is one.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="The dtype to compute in: float32, bfloat16 or float16.")] = None,
     max_length: Annotated[
-        int | None, typer.Option(help="The most tokens in a prompt and its reply. Left out, the model's context.")
+        int | None, typer.Option(help="The most tokens in a prompt and its reply. By default, the model's context.")
     ] = None,
 ) -> None:
     """Compile a model with AOTInductor into a package that generates, with its tokenizer."""

@@ -38,7 +38,7 @@ def chat(
     from helpers.decoding.sampling import Sampling
     from helpers.loading.names import course_model
 
-    sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty)  # Checked before the wait for a model.
+    sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty)  # Checked before the slow load.
     lm = helpers.load(model or course_model(), quant, adapter, device, dtype, fast)
     conversation = lm.chat(system, options.template_source(template))
     converse(conversation, max_new_tokens=max_new_tokens, stop=stop, stop_ids=stop_ids, seed=seed, **vars(sampling))

@@ -10,7 +10,7 @@ from helpers.chat import Chat
 from helpers.errors import UsageError
 
 HELP = "Ctrl-C stops a reply. /undo takes back the last turn, /retry answers it again, and /quit or Ctrl-D leaves."
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey them, not show them.
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would run these as commands.
 
 
 def converse(chat: Chat, **options: Any) -> None:
@@ -33,7 +33,7 @@ def _ask() -> str | None:
         return input("\nyou> ").strip()
     except EOFError:
         return None
-    except KeyboardInterrupt:  # Often one meant for a reply that had just ended, so it must not lose the chat.
+    except KeyboardInterrupt:  # Ctrl-C is often meant for a reply that has just ended, so it doesn't end the chat.
         print("\n[/quit or Ctrl-D leaves]")
         return ""
 
@@ -47,12 +47,13 @@ def _undo(chat: Chat) -> str:
 
 
 def _reply(chat: Chat, text: str, options: dict[str, Any]) -> None:
-    start, first = time.perf_counter(), None
+    start = time.perf_counter()
+    first_piece_at = None
     try:
         pieces = chat.stream(text, **options)
         print("bot> ", end="", flush=True)
         for piece in pieces:
-            first = first or time.perf_counter()
+            first_piece_at = first_piece_at or time.perf_counter()
             print(CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", piece), end="", flush=True)
     except KeyboardInterrupt:
         print("\n[stopped]")
@@ -60,15 +61,19 @@ def _reply(chat: Chat, text: str, options: dict[str, Any]) -> None:
         print(f"[not sent: {error}]", file=sys.stderr)
     else:
         end = time.perf_counter()
-        print(f"\n[{_report(chat, (first or end) - start, end - (first or end))}]")
+        first_piece_at = first_piece_at or end
+        print(f"\n[{_report(chat, first_piece_at - start, end - first_piece_at)}]")
 
 
-def _report(chat: Chat, waited: float, wrote: float) -> str:
+def _report(chat: Chat, first_token_seconds: float, decode_seconds: float) -> str:
     reply = chat.last
     assert reply is not None
-    parts = [f"{reply.cached_tokens} of {reply.prompt_tokens} prompt tokens reused", f"first token in {waited:.2f} s"]
-    if len(reply.token_ids) > 1 and wrote:
-        parts.append(f"{(len(reply.token_ids) - 1) / wrote:.1f} tok/s")
+    parts = [
+        f"{reply.cached_tokens} of {reply.prompt_tokens} prompt tokens reused",
+        f"first token in {first_token_seconds:.2f} s",
+    ]
+    if len(reply.token_ids) > 1 and decode_seconds:
+        parts.append(f"{(len(reply.token_ids) - 1) / decode_seconds:.1f} tok/s")
     if reply.finish_reason == "length":
         parts.append("cut off at the limit")
     return ", ".join(parts)

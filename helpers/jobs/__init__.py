@@ -1,5 +1,5 @@
 """A file of prompts in, a file of answers out, on one process or under torchrun.
 
-Process 0 alone touches the files. It deals rows out as processes ask for them, itself included, and stores each
-answer as it comes back. Read `job.py` first.
+Only process 0 touches the files. It gives a chunk of rows to each process that asks for work, itself included, and
+stores each answer as it comes back. Read `job.py` first.
 """

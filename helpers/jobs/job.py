@@ -4,7 +4,6 @@ import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -13,17 +12,17 @@ from typing import IO, Any
 import rich.progress
 from rich.console import Console
 
+from helpers.completion import Options
 from helpers.decoding.engine import DEFAULT_BATCH_SIZE
 from helpers.errors import UsageError
 from helpers.jobs import team
 from helpers.jobs.answering import Answerer, Record
-from helpers.jobs.dealing import Dealer, count_copies
-from helpers.jobs.launcher import Place
+from helpers.jobs.launcher import Rank
 from helpers.jobs.progress import Progress, open_progress, progress_path, refuse_other_output
 from helpers.jobs.rows import Answer, read_rows, survey
 from helpers.jobs.settings import Settings
+from helpers.jobs.work_queue import WorkQueue, count_copies
 from helpers.loading.devices import pick_device
-from helpers.text.templates import Template
 
 
 @dataclass(frozen=True)
@@ -38,30 +37,32 @@ def run_job(
     source: Path, out: Path, settings: Settings, device: str | None, batch_size: int | None, overwrite: bool
 ) -> Summary | None:
     """Answer every row of `source` that `out` lacks. Every process calls this, and process 0 gets the summary."""
-    place, batch_size = Place.find(), batch_size or DEFAULT_BATCH_SIZE
-    device = team.own_device(place, device)
-    with team.joined(place, pick_device(device)), ExitStack() as files:
-        if place.rank == 0:  # Before the wait for a model.
+    rank = Rank.find()
+    batch_size = batch_size or DEFAULT_BATCH_SIZE
+    device = team.own_device(rank, device)
+    with team.joined(rank, pick_device(device)), ExitStack() as files:
+        if rank.index == 0:  # Check the files first, since loading a model is slow.
             prompts = files.enter_context(_private_copy(source, out, overwrite))
             count, digest = survey(prompts, str(source))
         options = settings.load(device)
-        described = _same_everywhere(place, settings.describe(device))
+        described = _same_everywhere(rank, settings.describe(device))
         answerer = Answerer(options, settings.max_new_tokens, settings.seed, batch_size)
-        if place.rank != 0:
+        if rank.index != 0:
             team.follow(answerer)
             return None
 
+        if overwrite and out.exists():
+            _require_usable_row(prompts, options, out)
         described["input"] = f"{count} rows with hash {digest[:16]}"
         progress = files.enter_context(open_progress(out, described, overwrite))
-        kept, rows = progress.done, read_rows(prompts)
+        kept = progress.done
+        rows = read_rows(prompts)
         if settings.seed is not None and not settings.sampling.greedy:
-            # Over finished rows too, which count as copies. A tokenizer can't serve two threads, so this has its own.
-            rows = count_copies(rows, Template(deepcopy(options.template.tokenizer), settings.template))
-        dealer = Dealer(
-            (row for row in rows if not progress.has(row.index)), count - kept, place.world_size, batch_size
-        )
+            rows = count_copies(rows, options)  # Finished rows count as copies too.
+        unanswered = (row for row in rows if not progress.has(row.index))
+        queue = WorkQueue(unanswered, count - kept, rank.world_size, batch_size)
         with _recording(progress, count) as record:
-            team.lead(place, answerer, dealer.deal, record)
+            team.lead(rank, answerer, queue.take, record)
         return Summary(count, kept, progress.failed)
 
 
@@ -69,7 +70,7 @@ def run_job(
 def _private_copy(source: Path, out: Path, overwrite: bool) -> Iterator[IO[str]]:
     """Read the input once, into a nameless file beside the output: it may be a pipe, or be edited during the job.
 
-    Whatever goes wrong with the job's files while this is open is explained here.
+    While the copy is open, an error from any of the job's files becomes a UsageError.
     """
     if not source.exists() or source.is_dir():
         raise UsageError(f"{source} is not a file; pass a JSON Lines file of prompts.")
@@ -80,6 +81,8 @@ def _private_copy(source: Path, out: Path, overwrite: bool) -> Iterator[IO[str]]
     if not overwrite:
         refuse_other_output(out)
     try:
+        if out.exists():
+            out.open("r+b").close()  # Fails on a read-only output, and changes nothing.
         out.parent.mkdir(parents=True, exist_ok=True)
         with (
             source.open(encoding="utf-8", errors="surrogateescape") as original,
@@ -94,13 +97,27 @@ def _private_copy(source: Path, out: Path, overwrite: bool) -> Iterator[IO[str]]
         ) from error
 
 
-def _same_everywhere(place: Place, described: dict[str, Any]) -> dict[str, Any]:
-    """Each machine has its own command line and its own copy of the model."""
-    first, *others = team.from_everyone(place, described)
-    for rank, other in enumerate(others, start=1):
+def _require_usable_row(prompts: IO[str], options: Options, out: Path) -> None:
+    """Don't replace an earlier job's answers with nothing but errors, as a wrong --template would."""
+    first_failure = ""
+    for row in read_rows(prompts):
+        try:
+            options.encode(row.prompt())
+        except (ValueError, TypeError) as error:
+            first_failure = first_failure or f"Line {row.line}: {error}"
+        else:
+            prompts.seek(0)
+            return
+    raise UsageError(f"No row can be answered, so {out} was not overwritten. {first_failure}")
+
+
+def _same_everywhere(rank: Rank, described: dict[str, Any]) -> dict[str, Any]:
+    """Check that the processes agree: each machine has its own command line and its own copy of the model."""
+    first, *others = team.from_everyone(rank, described)
+    for peer, other in enumerate(others, start=1):
         if differing := [name for name in first | other if first.get(name) != other.get(name)]:
             raise UsageError(
-                f"Processes 0 and {rank} differ in {', '.join(differing)}; give every node the same model and flags."
+                f"Processes 0 and {peer} differ in {', '.join(differing)}; give every node the same model and flags."
             )
     return first
 

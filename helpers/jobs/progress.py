@@ -26,7 +26,7 @@ SCHEMA = f"""
     COMMIT;
 """
 PATIENCE = 5.0
-"""How many seconds to wait for a job that has been killed to let go of its progress."""
+"""How many seconds to wait for a job that has been killed to release its progress file."""
 START_AGAIN = "pass another --out, or --overwrite to start again"
 
 
@@ -40,7 +40,7 @@ def refuse_other_output(out: Path) -> None:
 
 
 class Progress:
-    """Safe to call from several threads."""
+    """The stored answers, and the output that they are copied to. Threads may share one."""
 
     def __init__(self, database: sqlite3.Connection, out: BinaryIO, written: int) -> None:
         self._database, self._out, self._written = database, out, written
@@ -73,17 +73,18 @@ def open_progress(out: Path, settings: dict[str, Any], overwrite: bool = False) 
     """Go on with the job that wrote `out`, if it had the same `settings`. With no `out`, start one."""
     with ExitStack() as stack:
         database = _connect(progress_path(out), stack)
-        if overwrite or not out.exists():
-            # The answers go first: an output left without them is refused, whereas they would refill an empty one.
+        is_new = not out.exists()
+        file = stack.enter_context(out.open("w+b" if is_new else "r+b"))  # If this fails, nothing has been deleted.
+        if overwrite or is_new:
+            # Delete the stored answers first. After a kill between these lines, they would refill an emptied output.
             database.execute("DELETE FROM answers")
-            out.write_bytes(b"")
+            file.truncate(0)
         _agree_on(settings, database, out)
-        file = stack.enter_context(out.open("r+b"))
         yield Progress(database, file, _find_end(file, database, out))
 
 
 def _connect(path: Path, stack: ExitStack) -> sqlite3.Connection:
-    """Open the file, and hold it against other jobs until this process lets go or dies."""
+    """Open the progress file, and lock out other jobs until this process closes it or dies."""
     database = sqlite3.connect(path, timeout=PATIENCE, isolation_level=None, check_same_thread=False)
     stack.callback(database.close)
     foreign = UsageError(f"{path} is damaged, or is not a job's progress; move it away, or pass another --out.")
@@ -102,12 +103,15 @@ def _connect(path: Path, stack: ExitStack) -> sqlite3.Connection:
         raise foreign
     if version > FORMAT:
         raise UsageError(f"{path} has format {version}, and this release reads up to {FORMAT}; upgrade decodelab.")
-    database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")  # A commit waits for no disk.
+    database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")  # Commits skip fsync.
     return database
 
 
 def _agree_on(settings: dict[str, Any], database: sqlite3.Connection, out: Path) -> None:
-    """A setting that was never stored counts as None, so that a release can add one whose default is None."""
+    """Store the settings of a job that has no answers yet. Otherwise, refuse settings that differ from the stored ones.
+
+    A setting that was never stored counts as None, so that a release can add one whose default is None.
+    """
     now = {name: json.dumps(value) for name, value in settings.items() if value is not None}
     if not database.execute("SELECT 1 FROM answers").fetchone():
         database.execute("DELETE FROM settings")
@@ -123,7 +127,7 @@ def _agree_on(settings: dict[str, Any], database: sqlite3.Connection, out: Path)
 
 
 def _find_end(file: BinaryIO, database: sqlite3.Connection, out: Path) -> int:
-    """Check that the output holds our answers and nothing else, finish a torn last line, and count the lines."""
+    """Check that the output holds only our answers, complete a half-written last line, and count the lines."""
     count = 0
     for count, line in enumerate(file, start=1):
         encoded = _stored(database, count - 1)

@@ -13,15 +13,16 @@ LONGEST_LINE = 10_000_000
 """In characters. A longer line is never held in memory."""
 EXAMPLE = '{"prompt": "Once upon a time"}'
 UNDECODED = re.compile("[\udc80-\udcff]")  # What errors="surrogateescape" makes of bytes that are not UTF-8.
-LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # JSON allows them; `splitlines` splits.
+LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+"""JSON allows these characters in a string, but `splitlines` would break the line at them, so they are escaped."""
 
 
 @dataclass
 class Row:
     index: int
-    """Its place among the rows, from 0. Blank lines are not rows."""
+    """The row's position among the rows, from 0. Blank lines are not rows."""
     line: int
-    """Its line in the file, from 1."""
+    """The row's line in the file, from 1."""
     fields: dict[str, Any] = field(default_factory=dict)
     unreadable: str = ""
     """Why the line is not a JSON object, if it isn't."""
@@ -58,7 +59,7 @@ def failed(row: Row, reason: str) -> Answer:
 
 
 def _encode(row: Row, result: dict[str, Any]) -> bytes:
-    """Pass the row's other fields through, renaming those that would be taken for the job's own."""
+    """Pass the row's other fields through, renaming any that clash with the job's own fields."""
     given_id = row.fields.get("id")
     output = {"id": row.index if given_id is None else given_id, **result}
     ours = {"text", "finish_reason", "error", *result}
@@ -68,8 +69,9 @@ def _encode(row: Row, result: dict[str, Any]) -> bytes:
                 name = f"input_{name}"
         if name not in ("id", "prompt", "messages"):
             output[name] = value
-    # Half of a surrogate pair has no UTF-8, and its backslash form is a JSON escape.
-    return json.dumps(output, ensure_ascii=False).translate(LINE_BREAKS).encode(errors="backslashreplace") + b"\n"
+    line = json.dumps(output, ensure_ascii=False).translate(LINE_BREAKS)
+    # Half of a surrogate pair can't be encoded as UTF-8. Its backslash form is a valid JSON escape.
+    return line.encode(errors="backslashreplace") + b"\n"
 
 
 def read_rows(file: IO[str]) -> Iterator[Row]:
@@ -82,7 +84,7 @@ def read_rows(file: IO[str]) -> Iterator[Row]:
 
 
 def _lines(file: IO[str]) -> Iterator[str]:
-    """Yield each line, stripped. Of one that is too long, yield only enough to show that it is."""
+    """Yield each line, stripped. Of a line that is too long, yield only one character more than the limit."""
     while line := file.readline(LONGEST_LINE + 1):
         if len(line.removesuffix("\n")) <= LONGEST_LINE:
             yield line.removeprefix("\ufeff").strip()  # Files that were joined have a BOM in the middle too.
@@ -109,14 +111,16 @@ def _parse(line: str) -> dict[str, Any]:
 
 
 def survey(file: IO[str], name: str) -> tuple[int, str]:
-    """Count a file's rows, and hash what they say. Refuse a file that is not JSON Lines at all."""
+    """Count a file's rows, and hash what they say. Refuse a file that is empty, or is not JSON Lines at all."""
     count, digest, readable = 0, hashlib.sha256(), False
     for row in read_rows(file):
         count += 1
         digest.update(json.dumps([row.fields, bool(row.unreadable)], sort_keys=True).encode())
         readable = readable or not row.unreadable
     file.seek(0)
-    if count and not readable:
+    if not count:
+        raise UsageError(f"{name} has no rows; write one object a line, such as {EXAMPLE}.")
+    if not readable:
         first = next(read_rows(file))
         raise UsageError(f"No line of {name} can be read. Line {first.line}: {first.unreadable}")
     return count, digest.hexdigest()

@@ -19,7 +19,7 @@ MODEL_FILES = ["*.safetensors", "*.bin", "*.pt2", "*.model", "*.jinja", "*config
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The arguments of `load` and `generate`, but for the device and the batch size, which may change between runs."""
+    """The arguments of `load` and `generate`, except the device and the batch size, which may change between runs."""
 
     model: str
     quant: str | None
@@ -44,7 +44,7 @@ class Settings:
         return Options(lm.backend, template, self.stop, self.stop_ids, draft, **asdict(self.sampling))
 
     def describe(self, device: str | None) -> dict[str, Any]:
-        """Name models by their contents, and say what the defaults came to. These names are stored with the job."""
+        """Name models by their contents, and resolve the defaults. These names are stored with the job."""
         chosen = pick_device(device)
         described = asdict(self)
         described |= described.pop("sampling")
@@ -52,7 +52,7 @@ class Settings:
             "model": fingerprint(self.model),
             "adapter": self.adapter and fingerprint(self.adapter),
             "draft": self.draft if self.draft in (None, "lookup") else fingerprint(str(self.draft)),
-            "device": chosen.type,  # Each kind draws its own random numbers from a seed.
+            "device": chosen.type,  # A seed gives other random numbers on each kind of device.
             "dtype": dtype_name(pick_dtype(self.dtype, chosen)),
             "stop": sorted(set(self.stop)),
             "stop_ids": sorted(set(self.stop_ids)),
@@ -60,13 +60,13 @@ class Settings:
         return described | self._base()
 
     def _base(self) -> dict[str, str]:
-        """An adapter that is passed as the model brings a base, which could change under it."""
+        """If the model is an adapter, also describe its base, which could change while the adapter stays the same."""
         name = as_name(self.model)
         return {"base": fingerprint(Checkpoint.find(name).name)} if is_adapter(name) else {}
 
 
 def fingerprint(model: str) -> str:
-    """A Hub repository's commit, or a hash of a folder's files: it may be moved, but not trained further."""
+    """A Hub repository's commit, or a hash of a folder's files, so that a model may move but not change."""
     name = as_name(model)
     if not Path(name).is_dir():
         config = find_file(name, "config.json") or find_file(name, "adapter_config.json")

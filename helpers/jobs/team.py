@@ -1,6 +1,6 @@
-"""The processes of a job, and the little that they say to each other.
+"""The processes of a job, and the messages between them.
 
-Each has a whole model and shares no gradients, so there is nothing for DistributedDataParallel to do.
+Each process has a whole model, and inference has no gradients to average, so DistributedDataParallel is not needed.
 """
 
 import os
@@ -18,48 +18,49 @@ import torch.distributed as dist
 
 from helpers.errors import UsageError
 from helpers.jobs.answering import Answerer, Record
-from helpers.jobs.launcher import Place
+from helpers.jobs.launcher import Rank
 from helpers.jobs.rows import Answer, Row
 from helpers.loading.devices import pick_device
 
 TIMEOUT = timedelta(days=7)
-"""Silence is no sign of trouble, since one reply may take hours. A process that dies closes its connections."""
+"""One reply may take hours, so the timeout is long. A dead process is noticed sooner, when its connections close."""
 MORE, FINISHED = "more rows", "finished"
 """What a process can send to process 0, besides an answer."""
 
 
-def own_device(place: Place, asked: str | None) -> str | None:
+def own_device(rank: Rank, asked: str | None) -> str | None:
     """Give each process a GPU of its own. A lone process is left to `load`, which may spread a model over several."""
     device = pick_device(asked)
-    if place.local_world_size == 1 or device.type != "cuda":
+    if rank.local_world_size == 1 or device.type != "cuda":
         return asked
     if device.index is not None:
         raise UsageError(f"--device {asked} would put every process on one GPU; choose with CUDA_VISIBLE_DEVICES.")
-    if place.local_world_size > (gpus := torch.cuda.device_count()):
+    if rank.local_world_size > (gpus := torch.cuda.device_count()):
         raise UsageError(
-            f"{place.local_world_size} processes need as many GPUs, and this machine has {gpus}; "
+            f"{rank.local_world_size} processes need as many GPUs, and this machine has {gpus}; "
             f"pass --nproc-per-node {gpus}, or --device cpu."
         )
-    return f"cuda:{place.local_rank}"
+    return f"cuda:{rank.local_index}"
 
 
-def own_threads(place: Place) -> int:
-    """Share the cores out. torchrun would leave each process one thread, by setting OMP_NUM_THREADS to 1."""
-    if place.local_world_size == 1 or os.environ.get("OMP_NUM_THREADS", "1") != "1":
+def own_threads(rank: Rank) -> int:
+    """Divide the cores among this machine's processes. torchrun sets OMP_NUM_THREADS to 1, which leaves cores idle."""
+    if rank.local_world_size == 1 or os.environ.get("OMP_NUM_THREADS", "1") != "1":
         return torch.get_num_threads()
     cores = psutil.cpu_count(logical=False) or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
-    return max(1, (cores + place.local_world_size - 1 - place.local_rank) // place.local_world_size)
+    share, spare = divmod(cores, rank.local_world_size)
+    return max(1, share + (rank.local_index < spare))
 
 
 @contextmanager
-def joined(place: Place, device: torch.device) -> Iterator[None]:
-    """Meet the other processes, and leave together. Rows and answers are text, so they go by gloo even among GPUs."""
-    if not place.launched:
+def joined(rank: Rank, device: torch.device) -> Iterator[None]:
+    """Join the process group, and leave it together. Rows and answers are text, so gloo carries them even on GPUs."""
+    if not rank.launched:
         yield
         return
-    torch.set_num_threads(own_threads(place))
+    torch.set_num_threads(own_threads(rank))
     uses_nccl = device.type == "cuda" and dist.is_nccl_available()
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)
@@ -67,13 +68,13 @@ def joined(place: Place, device: torch.device) -> Iterator[None]:
     yield
     torch.cuda.empty_cache()  # NCCL starts at the barrier, and can't use the memory that torch has kept.
     dist.barrier(device_ids=[torch.cuda.current_device()] if uses_nccl else None)
-    dist.destroy_process_group()  # Not after an error: it would wait for messages that will never come.
+    dist.destroy_process_group()  # Skipped after an error, when it would wait for messages that never come.
 
 
-def from_everyone(place: Place, value: Any) -> list[Any]:
+def from_everyone(rank: Rank, value: Any) -> list[Any]:
     """Return every process's `value`, by rank."""
-    values = [value] * place.world_size
-    if place.launched:
+    values = [value] * rank.world_size
+    if rank.launched:
         dist.all_gather_object(values, value)
     return values
 
@@ -81,26 +82,26 @@ def from_everyone(place: Place, value: Any) -> list[Any]:
 def follow(answerer: Answerer) -> None:
     """Answer the rows that process 0 sends, and send back each answer as it finishes."""
 
-    def hands() -> Iterator[list[Row]]:
+    def chunks() -> Iterator[list[Row]]:
         while rows := _receive(0):
             yield rows
             _send(MORE, 0)
 
-    answerer.answer(hands(), lambda answer: _send(answer, 0))
+    answerer.answer(chunks(), lambda answer: _send(answer, 0))
     _send(FINISHED, 0)
 
 
-def lead(place: Place, answerer: Answerer, deal: Callable[[], list[Row]], record: Record) -> None:
-    """Answer rows as any process does, while a thread for each of the others deals to it and records for it."""
+def lead(rank: Rank, answerer: Answerer, take_chunk: Callable[[], list[Row]], record: Record) -> None:
+    """Answer rows on process 0. For each other process, a thread sends it chunks and records its answers."""
     ended: SimpleQueue[None] = SimpleQueue()
     failures: list[Exception] = []
 
-    def serve(rank: int, first_hand: list[Row]) -> None:
+    def serve(peer: int, first_chunk: list[Row]) -> None:
         try:
-            _send(first_hand, rank)
-            while (message := _receive(rank)) != FINISHED:
+            _send(first_chunk, peer)
+            while (message := _receive(peer)) != FINISHED:
                 if message == MORE:
-                    _send(deal(), rank)
+                    _send(take_chunk(), peer)
                 else:
                     record(message)
         except Exception as error:
@@ -112,31 +113,32 @@ def lead(place: Place, answerer: Answerer, deal: Callable[[], list[Row]], record
         if failures:
             raise failures[0]
 
-    first_hands = [deal() for _ in range(place.world_size)]  # Or the quickest to ask might take all of a short file.
-    for rank in range(1, place.world_size):
-        Thread(target=serve, args=[rank, first_hands[rank]], daemon=True).start()
-    answerer.answer(chain([first_hands[0]], iter(deal, [])), record_own)
-    for _ in range(1, place.world_size):
+    # Every process gets a chunk at once. Otherwise the first process to ask could take all of a short file.
+    first_chunks = [take_chunk() for _ in range(rank.world_size)]
+    for peer in range(1, rank.world_size):
+        Thread(target=serve, args=[peer, first_chunks[peer]], daemon=True).start()
+    answerer.answer(chain([first_chunks[0]], iter(take_chunk, [])), record_own)
+    for _ in range(1, rank.world_size):
         ended.get()
         if failures:
             raise failures[0]
 
 
-def _send(value: Any, rank: int) -> None:
-    with _noticing_loss_of(rank):
-        dist.send_object_list([value], rank)
+def _send(value: Any, peer: int) -> None:
+    with _noticing_loss_of(peer):
+        dist.send_object_list([value], peer)
 
 
-def _receive(rank: int) -> Any:
+def _receive(peer: int) -> Any:
     box = [None]
-    with _noticing_loss_of(rank):
-        dist.recv_object_list(box, rank)
+    with _noticing_loss_of(peer):
+        dist.recv_object_list(box, peer)
     return box[0]
 
 
 @contextmanager
-def _noticing_loss_of(rank: int) -> Iterator[None]:
+def _noticing_loss_of(peer: int) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise UsageError(f"Process {rank} no longer answers; run the same command again to go on.") from error
+        raise UsageError(f"Process {peer} no longer answers; run the same command again to go on.") from error

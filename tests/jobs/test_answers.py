@@ -124,18 +124,18 @@ def test_bad_rows_get_errors_and_the_rest_go_on(generate, lm, source, out, monke
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [('{"prompt": "Hi"}\n'.encode("utf-16"), "UTF-8"), (b'[{"prompt": "Hi"}]', "one object a line")],
+    [
+        ('{"prompt": "Hi"}\n'.encode("utf-16"), "UTF-8"),
+        (b'[{"prompt": "Hi"}]', "one object a line"),
+        (b"", "no rows"),
+        ("\ufeff \n\n".encode(), "no rows"),
+    ],
 )
-def test_a_file_of_another_kind_is_refused_whole(generate, source, out, content, cause):
+def test_a_file_that_is_empty_or_of_another_kind_is_refused_whole(generate, source, out, content, cause):
     source.write_bytes(content)
     with pytest.raises(UsageError, match=cause):
         generate()
     assert list(out.parent.iterdir()) == [source]
-
-
-def test_an_empty_file_gives_an_empty_file(generate, source, out):
-    source.write_text("\n")
-    assert generate().exit_code == 0 and out.read_bytes() == b""
 
 
 def test_a_template_file_that_cannot_be_read_is_named(generate, source, tmp_path):

@@ -4,6 +4,7 @@ import json
 import shutil
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -14,7 +15,7 @@ from helpers.jobs.rows import Answer
 from helpers.jobs.settings import fingerprint
 from tests.jobs.support import as_rows, expected_rows, read_rows, write_rows
 from tests.quant.support import save_adapter
-from tests.support import save_tiny
+from tests.support import save_tiny, user
 
 PROMPTS = ["Hi", "Monday, Tuesday,", "Hi", "Rome", "Hi", "Hi"]
 SAMPLING = {"temperature": 1.5, "seed": 0}
@@ -87,6 +88,42 @@ def test_starting_again(generate, lm, out):
     out.unlink()
     generate()
     assert read_rows(out) == expected_rows(lm, PROMPTS, max_new_tokens=4)
+
+
+def test_overwriting_a_read_only_output_loses_nothing(generate, out, monkeypatch):
+    """The refusal is simulated, since file modes don't bind root."""
+    generate()
+    before, open_file = out.read_bytes(), Path.open
+
+    def read_only(path, mode="r", *args, **options):
+        if path == out and mode not in ("r", "rb"):
+            raise PermissionError(13, "Permission denied", str(path))
+        return open_file(path, mode, *args, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", read_only)
+        with pytest.raises(UsageError, match="Permission denied"):
+            generate(overwrite=True, model=out.with_name("absent"))  # The output is checked before the model.
+        with pytest.raises(PermissionError), open_progress(out, {}, overwrite=True):  # It may change meanwhile.
+            pass
+    assert "6 of them" in generate().output and out.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags", "cause"),
+    [
+        ([], {}, "no rows"),
+        ([{"question": "Hi"}], {}, "Line 1: the row has neither"),
+        (as_rows([[user("Hi")]]), {"template": "{% for %}"}, "Line 1: the chat template failed"),
+    ],
+)
+def test_a_job_that_cannot_run_overwrites_nothing(generate, out, source, rows, flags, cause):
+    generate()
+    write_rows(source, rows)
+    with pytest.raises(UsageError, match=cause):
+        generate(overwrite=True, **flags)
+    write_rows(source, as_rows(PROMPTS))
+    assert "6 of them" in generate().output
 
 
 def test_other_files_are_never_written_over(generate, source, out):

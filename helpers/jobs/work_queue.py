@@ -8,14 +8,14 @@ from contextlib import closing, suppress
 from itertools import islice
 from threading import Lock
 
+from helpers.completion import Options
 from helpers.jobs.rows import Row
-from helpers.text.templates import Template
 
-BATCHES_A_HAND = 8
-"""More rows at a time sort into tighter batches, and leave a process with more to finish alone at the end."""
+BATCHES_PER_CHUNK = 8
+"""A larger chunk sorts into batches with less padding, but leaves one process more to finish alone at the end."""
 
 
-def count_copies(rows: Iterable[Row], template: Template) -> Iterator[Row]:
+def count_copies(rows: Iterable[Row], options: Options) -> Iterator[Row]:
     """Tell each row how many earlier rows encode to the same tokens, as `generate` counts them within its list.
 
     The counts are in a temporary database, which SQLite moves to disk once it outgrows a small cache.
@@ -23,8 +23,9 @@ def count_copies(rows: Iterable[Row], template: Template) -> Iterator[Row]:
     with closing(sqlite3.connect("", check_same_thread=False)) as seen:
         seen.execute("CREATE TABLE seen (digest BLOB PRIMARY KEY, copies INTEGER) WITHOUT ROWID")
         for row in rows:
-            with suppress(ValueError, TypeError):  # The process that is dealt a bad row reports it.
-                key = [hashlib.blake2b(repr(template.encode(row.prompt())).encode(), digest_size=16).digest()]
+            with suppress(ValueError, TypeError):  # The process that gets a bad row reports it.
+                ids = options.encode(row.prompt())
+                key = [hashlib.blake2b(repr(ids).encode(), digest_size=16).digest()]
                 seen.execute(
                     "INSERT INTO seen VALUES (?, 0) ON CONFLICT (digest) DO UPDATE SET copies = copies + 1", key
                 )
@@ -32,18 +33,19 @@ def count_copies(rows: Iterable[Row], template: Template) -> Iterator[Row]:
             yield row
 
 
-class Dealer:
-    """Gives each row to exactly one of the threads that ask, in hands that shrink towards the end of the file."""
+class WorkQueue:
+    """Gives each row to exactly one of the threads that ask, in chunks that shrink towards the end of the file."""
 
     def __init__(self, rows: Iterator[Row], count: int, processes: int, batch_size: int) -> None:
         self._rows, self._left, self._processes = rows, count, processes
         self._smallest = min(batch_size, math.ceil(count / processes))
-        self._largest = BATCHES_A_HAND * batch_size
+        self._largest = BATCHES_PER_CHUNK * batch_size
         self._lock = Lock()
 
-    def deal(self) -> list[Row]:
-        """Return the next rows, or an empty list once there are no more."""
+    def take(self) -> list[Row]:
+        """Return the next chunk of rows, or an empty list once there are no more."""
         with self._lock:
-            size = min(max(self._left // self._processes, self._smallest), self._largest, self._left)
+            share = max(self._left // self._processes, self._smallest)
+            size = min(share, self._largest, self._left)
             self._left -= size
             return list(islice(self._rows, size))
