@@ -3,6 +3,7 @@
     lm = helpers.load("HuggingFaceTB/SmolLM2-135M-Instruct")
     lm.generate([[{"role": "user", "content": "Hello"}]])[0].text
 
+`import decodelab` gives the same library, also in a project that has a helpers.py of its own.
 Names are imported on first use, so that the command line starts without waiting for torch.
 """
 
@@ -38,8 +39,8 @@ __all__ = list(_HOMES)
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
-        raise AttributeError(f"module 'helpers' has no attribute {name!r}")
-    return getattr(import_module(f"helpers.{_HOMES[name]}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -25,7 +25,8 @@ if options.quick:
     pytest += ["-m", "not slow", "tests"]
 else:
     pytest += [*nbval, "--durations=15", "tests", "solutions"]
-steps = [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"], pytest]
+linters = [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"], ["tests.lint_imports", "--no-cache"]]
+steps = [*linters, pytest]
 if options.lesson:
     try:
         lesson = lesson_named(options.lesson, Path("solutions"))

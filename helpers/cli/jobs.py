@@ -1,4 +1,4 @@
-"""`decodelab generate`, which is also `torchrun ... -m helpers generate`."""
+"""`decodelab generate`, which is also `torchrun ... -m decodelab generate`."""
 
 from pathlib import Path
 from typing import Annotated

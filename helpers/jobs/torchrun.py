@@ -1,4 +1,4 @@
-"""`torchrun --standalone` for every system: `python -m helpers.jobs.torchrun --nproc-per-node 2 SCRIPT`.
+"""`torchrun --standalone` for every system: `python -m decodelab.jobs.torchrun --nproc-per-node 2 SCRIPT`.
 
 torchrun's own stores need libuv, whatever USE_LIBUV says, and torch's Windows wheels are built without libuv. Here the
 launcher keeps its records in a file. Process 0 then opens the processes' store, which needs no libuv on Windows.

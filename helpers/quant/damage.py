@@ -22,9 +22,9 @@ def relative_error(reference: Float[Tensor, "*shape"], actual: Float[Tensor, "*s
 
 def calibration_text() -> str:
     """English prose to quantize on."""
-    return (files("helpers.quant") / "calibration.txt").read_text(encoding="utf-8")
+    return (files(__package__) / "calibration.txt").read_text(encoding="utf-8")
 
 
 def held_out_text() -> str:
     """English prose to measure on. It shares no subject with `calibration_text`."""
-    return (files("helpers.quant") / "held_out.txt").read_text(encoding="utf-8")
+    return (files(__package__) / "held_out.txt").read_text(encoding="utf-8")

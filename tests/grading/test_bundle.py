@@ -30,7 +30,7 @@ def test_a_bundle_holds_the_chosen_lessons_and_nothing_private(tmp_path):
     decodelab(CHECKOUT, "release", "--out", tmp_path, "--lesson", "1,2")
     decodelab(CHECKOUT, "release", "--out", tmp_path, "--lesson", "2", "--url", "none")
     assert [path.stem for path in tmp_path.rglob("*.ipynb")] == lesson_names()[1:2]
-    assert {path.name for path in tmp_path.iterdir() if path.is_dir()} == {"helpers", "notebooks"}
+    assert {path.name for path in tmp_path.iterdir() if path.is_dir()} == {"decodelab", "helpers", "notebooks"}
     lesson = lesson_names()[1]
     assert notebook_path(lesson, tmp_path / "notebooks").read_bytes() == notebook_path(lesson).read_bytes()
 
@@ -87,6 +87,7 @@ def earlier(request, tmp_path, monkeypatch):
     release(tmp_path / "handout", [FIRST])
     if request.param == "f12c260":
         shutil.rmtree(tmp_path / "handout" / "helpers")
+        shutil.rmtree(tmp_path / "handout" / "decodelab")
         next((tmp_path / "handout").glob("*.whl")).unlink()
         for name in OLD_HELPERS:
             put(tmp_path / "handout" / "helpers", name)

@@ -9,7 +9,7 @@ import sys
 import nbformat
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
-from helpers.course.grading.bundle import FILES
+from helpers.course.grading.bundle import FILES, PACKAGES
 from helpers.course.lessons import CHECKOUT, lesson_number, lesson_slug, notebook_path
 
 LESSON, OTHER = "90_toy", "91_other"
@@ -74,7 +74,8 @@ def write_solution(root, lesson, answers):
 
 
 def make_checkout(root):
-    shutil.copytree(CHECKOUT / "helpers", root / "helpers")
+    for package in PACKAGES:
+        shutil.copytree(CHECKOUT / package, root / package)
     for name in (*FILES, "README.md"):
         shutil.copy(CHECKOUT / name, root)
     for lesson, answers in ANSWERS.items():

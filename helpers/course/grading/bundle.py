@@ -22,6 +22,7 @@ from helpers.course.publishing import learner_version
 from helpers.errors import UsageError
 
 FILES = ("course.py", "pyproject.toml", "constraints.txt", "environment.yml", "LICENSE")
+PACKAGES = ("helpers", "decodelab")
 MARKER = ".decodelab-bundle"
 MARKER_HEADING = "Made by `decodelab release`, which replaces these files here:\n"
 OS_LITTER = re.compile(r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini|\.directory", re.IGNORECASE)
@@ -55,7 +56,7 @@ COLAB_WITH_REPOSITORY = "Its first cell installs `git+{address}`, from [the cour
 
 def release(out: Path, names: Sequence[str], address: str | None = None) -> list[Lesson]:
     """Write the bundle, and return its lessons. On Colab they install from the repository at `address`, if given."""
-    if any(out.resolve().is_relative_to(CHECKOUT.resolve() / ours) for ours in ("helpers", "notebooks", "solutions")):
+    if any(out.resolve().is_relative_to(CHECKOUT.resolve() / ours) for ours in (*PACKAGES, "notebooks", "solutions")):
         raise UsageError(f"{out} belongs to the course itself; choose another folder.")
     earlier = _earlier_release(out)
     lessons = [current_lesson(name) for name in names]
@@ -68,7 +69,7 @@ def release(out: Path, names: Sequence[str], address: str | None = None) -> list
     entries = {_entry(name, data) for name, data in files.items()}
     out.mkdir(parents=True, exist_ok=True)
     _write_marker(out, earlier | entries)  # If this release is interrupted, the next one accepts both versions.
-    for folder in ("helpers", "notebooks"):
+    for folder in (*PACKAGES, "notebooks"):
         if (out / folder).exists():
             shutil.rmtree(out / folder)
     for outdated in out.glob("decodelab-*.whl"):  # A wheel of another version has another name.
@@ -81,7 +82,7 @@ def release(out: Path, names: Sequence[str], address: str | None = None) -> list
 def contents(lessons: Sequence[Lesson], address: str | None = None) -> dict[str, bytes]:
     """The bundle's files by path. What goes in is listed, so nothing else in the checkout can slip in with it."""
     files = {name: (CHECKOUT / name).read_bytes() for name in FILES}
-    for path in sorted((CHECKOUT / "helpers").rglob("*")):
+    for path in sorted(path for package in PACKAGES for path in (CHECKOUT / package).rglob("*")):
         relative = path.relative_to(CHECKOUT)
         if path.is_file() and not any(part.startswith(".") or part == "__pycache__" for part in relative.parts):
             files[relative.as_posix()] = path.read_bytes()
