@@ -6,13 +6,15 @@ import warnings
 import pytest
 import torch
 from huggingface_hub import constants, errors
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import helpers
-from helpers.course.tiny import llama3_tokenizer, tiny_model
-from helpers.loading import devices, quiet
+from helpers.course.tiny import chatml_tokenizer, llama3_tokenizer, tiny_model
+from helpers.loading import devices, placement, quiet
 from helpers.loading.checkpoint import Checkpoint
 from helpers.quant import models
+from helpers.quant.damage import mean_kl
 from tests.quant.support import CHECKPOINTS, copy_of, editing, error_from_expected, logits, save_adapter
 from tests.support import GPT2, save_tiny
 
@@ -26,15 +28,15 @@ def base(tmp_path):
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
-    """An offline Hub, and a function that puts a folder in its cache under a name."""
+    """An offline Hub, and a function that puts a folder in its cache under a name and a branch."""
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
 
-    def publish(folder, name):
+    def publish(folder, name, branch="main", commit="a" * 40):
         home = tmp_path / "cache" / f"models--{name.replace('/', '--')}"
-        shutil.copytree(folder, home / "snapshots" / ("a" * 40))
-        (home / "refs").mkdir()
-        (home / "refs" / "main").write_text("a" * 40)
+        shutil.copytree(folder, home / "snapshots" / commit)
+        (home / "refs").mkdir(exist_ok=True)
+        (home / "refs" / branch).write_text(commit)
         return name
 
     return publish
@@ -150,7 +152,7 @@ def test_a_gpu_is_left_with_room_for_its_cache_before_the_next_is_used(base, mon
 
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", on_the_cpu)
     monkeypatch.setattr(models, "pick_device", lambda _: torch.device("cuda"))
-    monkeypatch.setattr(models, "get_max_memory", lambda: {0: 100, 1: 100, "cpu": 500})
+    monkeypatch.setattr(placement, "get_max_memory", lambda: {0: 100, 1: 100, "cpu": 500})
     for gpus in (1, 2):
         monkeypatch.setattr(torch.cuda, "device_count", lambda gpus=gpus: gpus)
         helpers.load(base, dtype="fp32")
@@ -179,6 +181,122 @@ def test_a_truncated_file_is_named_as_such(base, tmp_path):
         file = folder / "model.safetensors"
         file.write_bytes(file.read_bytes()[:-100])
         assert "cut short" in refusal(folder)
+
+
+def as_bin(folder, stem="model", bin_name="pytorch_model.bin", **options):
+    torch.save(load_file(folder / f"{stem}.safetensors"), folder / bin_name, **options)
+    (folder / f"{stem}.safetensors").unlink()
+    return folder / bin_name
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_bin_file_loads_whole_and_is_refused_cut_short(base, tmp_path, is_zip):
+    tuned = save_adapter(AutoModelForCausalLM.from_pretrained(base), tmp_path / "adapter")
+    expected = logits(tuned)
+    options = {"_use_new_zipfile_serialization": is_zip}
+    files = as_bin(base, **options), as_bin(tmp_path / "adapter", "adapter_model", "adapter_model.bin", **options)
+    assert Checkpoint.find(base).safetensors_files() == []
+    torch.testing.assert_close(logits(helpers.load(tmp_path / "adapter", device="cpu").as_transformers()), expected)
+    for file in files:
+        whole = file.read_bytes()
+        file.unlink()  # A loaded model may have mapped this file.
+        for length in (0, 10, len(whole) // 2, len(whole) - 30):
+            file.write_bytes(whole[:length])
+            assert "cut short" in refusal(tmp_path / "adapter")
+        file.write_bytes(whole)
+
+
+LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        *(f"base/{name}" for name in ("model.safetensors", "pytorch_model.bin", "config.json", "tokenizer.json")),
+        *("base/chat_template.jinja", "base/generation_config.json"),
+        *(f"adapter/adapter_{name}" for name in ("model.safetensors", "model.bin", "config.json")),
+    ],
+)
+def test_a_git_lfs_pointer_is_named(base, tmp_path, file):
+    save_adapter(AutoModelForCausalLM.from_pretrained(base), tmp_path / "adapter")
+    file = tmp_path / file
+    if file.suffix == ".bin":
+        next(file.parent.glob("*.safetensors")).unlink()
+    file.write_text(LFS_POINTER)
+    assert f"{file.name} of {file.parent} is a Git LFS pointer" in refusal(base, adapter=tmp_path / "adapter")
+
+
+@pytest.mark.parametrize("filename", ["model.safetensors", "gptq_model-4bit-32g.safetensors"])
+def test_a_git_lfs_pointer_is_named_in_a_gptq_checkpoint(tmp_path, filename):
+    folder = copy_of(W4, tmp_path)
+    (folder / "model.safetensors").unlink()
+    (folder / filename).write_text(LFS_POINTER)
+    assert "git lfs pull" in refusal(folder, tokenizer=llama3_tokenizer())
+
+
+@pytest.mark.parametrize("options", [{}, {"quant": "nf4"}, {"fast": True}])
+@pytest.mark.parametrize(
+    ("architecture", "change", "tensor"),
+    [
+        ("llama", {"num_hidden_layers": 1}, "model.layers.1."),
+        ("qwen2", {"model_type": "llama"}, "model.layers.0.self_attn.k_proj.bias"),
+    ],
+)
+def test_weights_that_the_config_has_no_place_for_are_refused(tmp_path, architecture, change, tensor, options):
+    with editing(save_tiny(tmp_path, architecture) / "config.json") as config:
+        config |= change
+    assert f"no place for the tensor {tensor}" in refusal(tmp_path, **options)
+
+
+def test_tensors_that_change_no_text_are_not_refused(base):
+    with editing(base / "config.json") as config:
+        config["num_nextn_predict_layers"] = 1
+    with editing(base / "model.safetensors") as tensors:
+        tensors["model.layers.0.self_attn.masked_bias"] = torch.ones(1)
+        tensors["model.layers.2.eh_proj.weight"] = torch.ones(1)
+        tensors["v_head.summary.weight"] = torch.ones(1)
+    with pytest.warns(UserWarning, match=r"eh_proj\.weight and 1 more, which the model does not use"):
+        helpers.load(base)
+
+
+def test_every_file_comes_from_the_revision(base, cache, tmp_path):
+    other = save_tiny(tmp_path / "other", "qwen2", chatml_tokenizer(), eos_token_id=7)
+    name = cache(base, "some/model")
+    cache(other, name, "v2", "b" * 40)
+    expected = logits(AutoModelForCausalLM.from_pretrained(other))
+    for revision in ("v2", "b" * 40):
+        lm = helpers.load(name, device="cpu", revision=revision)
+        assert torch.equal(logits(lm.as_transformers()), expected)
+        assert lm.as_transformers().generation_config.eos_token_id == 7
+        assert lm.tokenizer.eos_token == "<|im_end|>"
+    assert helpers.load(name).tokenizer.eos_token == "<|end_of_text|>"
+    assert helpers.diagnose(name, other, revision="v2").kl < 1e-3
+    packed = helpers.quantize_gptq(name, tmp_path / "gptq", bits=8, calibration="Hi", progress=False, revision="v2")
+    cache(packed, name, "gptq", "c" * 40)
+    assert mean_kl(expected, logits(helpers.load_gptq(name, revision="gptq"))) < 0.01
+
+    tuned = save_adapter(AutoModelForCausalLM.from_pretrained(base), tmp_path / "adapter")
+    cache(tmp_path / "adapter", name, "tuned", "d" * 40)
+    merged = helpers.merge_adapter(name, device="cpu", revision="tuned")
+    torch.testing.assert_close(logits(merged), logits(tuned), atol=1e-3, rtol=0)
+
+    assert "Revision v3 of some/model is not on this machine" in refusal(name, revision="v3")
+    assert "leave revision out" in refusal(base, revision="v2")
+    assert "pass the name of a branch" in refusal(name, revision=2)
+
+
+def test_another_tokenizer_may_be_passed(base, tmp_path):
+    chatml_tokenizer().save_pretrained(tmp_path / "chatml")
+    (base / "tokenizer.json").unlink()
+    for tokenizer in (chatml_tokenizer(), tmp_path / "chatml"):
+        assert helpers.load(base, tokenizer=tokenizer).tokenizer.eos_token == "<|im_end|>"
+    assert "tokenizer is a dict" in refusal(base, tokenizer={})
+
+
+@pytest.mark.parametrize("function", ["diagnose", "merge_adapter"])
+def test_a_misspelt_loading_option_is_refused(base, function):
+    with pytest.raises(helpers.UsageError, match="no option 'dtpye'"):
+        getattr(helpers, function)(base, dtpye="fp32")
 
 
 def test_an_incomplete_folder_is_refused(base, tmp_path):

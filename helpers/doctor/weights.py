@@ -13,6 +13,7 @@ from helpers.doctor.report import Finding, Report
 from helpers.loading.devices import dtype_name
 from helpers.loading.objects import evaluating
 from helpers.quant.damage import mean_kl
+from helpers.quant.gptq.formats import format_cure, seems_mislabelled
 from helpers.quant.gptq.linear import GptqLinear, gptq_layers
 from helpers.quant.gptq.settings import Settings
 from helpers.quant.tracing import LayerTrace, plain_name, trace_layers
@@ -30,6 +31,9 @@ def examine_weights(
     if misreads:
         name, cause = next(iter(misreads.items()))
         findings.append(Finding("fault", "GPTQ", f"{name} {cause} Layers affected: {len(misreads)}."))
+    elif (layers := gptq_layers(model).values()) and seems_mislabelled(layers):
+        message = f"The zero points average one level from the middle, so probably {format_cure(layers)}."
+        findings.append(Finding("fault", "GPTQ", message))
     first = next((trace.name for trace in traces if trace.is_bad or trace.name in misreads), None)
     kl = None
     if reference is not None:

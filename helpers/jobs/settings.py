@@ -8,7 +8,8 @@ from typing import Any
 from helpers.completion import Options
 from helpers.decoding.sampling import Sampling
 from helpers.loader import load
-from helpers.loading.checkpoint import Checkpoint, is_adapter
+from helpers.loading.adapters import is_adapter
+from helpers.loading.checkpoint import Checkpoint
 from helpers.loading.devices import dtype_name, pick_device, pick_dtype
 from helpers.loading.hub import find_file
 from helpers.loading.names import as_name

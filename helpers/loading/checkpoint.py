@@ -1,5 +1,6 @@
 """What a name or a path holds. Finding that out reads only small files, and downloads no weights."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -7,29 +8,28 @@ from typing import Any, Self
 
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    MODEL_FOR_MASKED_LM_MAPPING,
-    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     GenerationConfig,
 )
 
 from helpers.errors import UsageError, blaming
+from helpers.loading.adapters import adapts_multimodal_model, find_adapter, is_adapter
+from helpers.loading.config import quantization_method, read_config
 from helpers.loading.failures import explaining_failures, why_not_downloaded
-from helpers.loading.files import (
-    PICKLE_NAMES,
-    SAFETENSORS_NAMES,
-    check_weight_files,
-    find_weight_files,
-    read_json,
-    refuse_lfs_pointers,
-)
-from helpers.loading.hub import fetch_folder, find_file, hub_options
+from helpers.loading.files import find_weight_files, read_json, refuse_lfs_pointers
+from helpers.loading.hub import find_file, hub_options
 from helpers.loading.multimodal import is_multimodal, text_config_of
-from helpers.loading.names import DEFAULT_MODEL, Name, as_name, check_revision
+from helpers.loading.names import Name, as_name, check_revision
 from helpers.loading.quiet import quietly
 from helpers.loading.tokenizer import load_tokenizer
 
-ADAPTER_FILES = ["adapter_*", "tokenizer*", "*.json", "*.jinja", "merges.txt"]
+WEIGHT_FILENAMES = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+]
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Checkpoint:
             raise UsageError(f"{name} is a file; pass the folder that holds config.json and the weights.")
         check_revision(name, revision)
         if not is_adapter(name, revision):
-            config, commit = _read_config(name, revision)
+            config, commit = read_config(name, revision)
             return cls(name, config, None if adapter is None else find_adapter(adapter), commit)
         if adapter is not None:
             raise UsageError(f"{name} is itself an adapter; pass its base model with adapter=, or pass it alone.")
@@ -63,7 +63,7 @@ class Checkpoint:
         if not base:
             raise UsageError(f"The adapter {name} doesn't name its base; pass the base model, and this as adapter=.")
         with blaming(f"The base of the adapter {name} (to choose another, pass it, and this as adapter=)"):
-            config, commit = _read_config(base, None)
+            config, commit = read_config(base, None)
         return cls(base, config, folder, commit)
 
     @cached_property
@@ -73,8 +73,21 @@ class Checkpoint:
 
     @property
     def quantized(self) -> str | None:
-        """How the weights are already quantized: "gptq", "bitsandbytes", the name of another method, or None."""
+        """The method with which the stored weights are quantized, if they are."""
         return quantization_method(self.config)
+
+    @property
+    def auto_class(self) -> Any:
+        """The transformers class that builds the model.
+
+        AutoModelForCausalLM builds only the text model of Qwen3.5 and Llama 4, and refuses Mistral 3. So build the
+        whole multimodal model where there is no other choice, or where the adapter was trained on the whole model.
+        """
+        if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            return AutoModelForImageTextToText
+        if is_multimodal(self.config) and self.adapter is not None and adapts_multimodal_model(self.adapter):
+            return AutoModelForImageTextToText
+        return AutoModelForCausalLM
 
     def load_tokenizer(self) -> Any:
         """Prefer a tokenizer that was saved with the adapter: a fine-tune may have more tokens or another template."""
@@ -88,16 +101,15 @@ class Checkpoint:
         with explaining_failures(self.name, self.revision), quietly():
             if file is not None:
                 refuse_lfs_pointers(self.name, [file])
-                try:
+                with suppress(OSError):
                     return GenerationConfig.from_pretrained(file.parent)
-                except OSError:
-                    pass
             options = hub_options(self.name, self.revision)
             return GenerationConfig.from_pretrained(self.name, "config.json", _from_model_config=True, **options)
 
     def weight_files(self) -> list[Path]:
         """Download and check the base model's weights: its safetensors files or, if it has none, its .bin files."""
-        filenames = self._weight_filenames(*SAFETENSORS_NAMES, *PICKLE_NAMES)
+        stated_filename = getattr(self.config, "transformers_weights", None)
+        filenames = [stated_filename] if stated_filename else WEIGHT_FILENAMES
         files = find_weight_files(self.name, self.revision, filenames)
         if not files:
             raise UsageError(
@@ -118,76 +130,3 @@ class Checkpoint:
                 f"{self.name} holds both a model and an adapter; "
                 "move the adapter's files to a folder of their own, and pass that as adapter=."
             )
-
-    def _weight_filenames(self, *usual: str) -> list[str]:
-        stated = getattr(self.config, "transformers_weights", None)
-        return [stated] if stated else list(usual)
-
-
-def is_adapter(name: str, revision: str | None = None) -> bool:
-    """Trainers often save the base's config.json beside an adapter, so a folder is a model only if it has weights."""
-    has_weights = any(any(Path(name).glob(pattern)) for pattern in ("model*.safetensors", "pytorch_model*.bin"))
-    return not has_weights and find_file(name, "adapter_config.json", revision) is not None
-
-
-def find_adapter(name_or_path: Name, revision: str | None = None) -> Path:
-    """The folder that holds an adapter's files."""
-    name = as_name(name_or_path)
-    folder = fetch_folder(name, ADAPTER_FILES, revision)
-    config = folder / "adapter_config.json"
-    candidates = [folder / "adapter_model.safetensors", folder / "adapter_model.bin"]
-    weights = next((file for file in candidates if file.is_file()), None)
-    if weights is None or not config.is_file():
-        raise UsageError(
-            f"{name} lacks adapter_config.json or adapter_model.safetensors; pass what PEFT's save_pretrained wrote."
-        )
-    refuse_lfs_pointers(name, [config])
-    check_weight_files(name, revision, [weights])
-    return folder
-
-
-def quantization_method(config: Any) -> str | None:
-    settings = dict(getattr(config, "quantization_config", None) or {})
-    if not settings:
-        return None
-    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
-        return "bitsandbytes"
-    method = settings.get("quant_method", "gptq")
-    return str(getattr(method, "value", method)).lower()  # A loaded model has an enum here.
-
-
-def _read_config(name: str, revision: str | None) -> tuple[Any, str | None]:
-    """Return the config, and the commit that it came from. A folder has no commit."""
-    file = find_file(name, "config.json", revision)
-    if file is not None:
-        refuse_lfs_pointers(name, [file])
-        if not Path(name).is_dir():
-            revision = file.parent.name  # The cache names each snapshot after its commit.
-    with explaining_failures(name, revision), quietly():
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False, **hub_options(name, revision))
-    if not _is_causal(config):
-        raise UsageError(
-            f"{name} is a {config.model_type} model, which is not a causal language model; "
-            f"pass a decoder-only one, such as {DEFAULT_MODEL}."
-        )
-    if quantization_method(config) in (None, "gptq"):
-        _add_gptq_settings(config, name, revision)
-    return config, revision
-
-
-def _is_causal(config: Any) -> bool:
-    is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    if is_encoder or config.is_encoder_decoder:
-        return False
-    if is_multimodal(config) and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        return True
-    return type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
-
-
-def _add_gptq_settings(config: Any, name: str, revision: str | None) -> None:
-    """Older GPTQ checkpoints keep their settings only in quantize_config.json."""
-    settings = getattr(config, "quantization_config", None) or {}
-    if file := find_file(name, "quantize_config.json", revision):
-        settings = read_json(name, file) | settings
-    if settings:
-        config.quantization_config = {"quant_method": "gptq"} | settings

@@ -11,8 +11,6 @@ from helpers.errors import UsageError
 from helpers.loading.failures import explaining_failures, how_to_replace_files, why_not_downloaded
 from helpers.loading.hub import fetch_folder, find_file
 
-SAFETENSORS_NAMES = ("model.safetensors", "model.safetensors.index.json")
-PICKLE_NAMES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 LFS_POINTER_START = b"version https://git-lfs"
 
 

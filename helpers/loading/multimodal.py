@@ -4,7 +4,7 @@ from copy import deepcopy
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
 
 TEXT_KEY_MAPPING = {
     r"^(?:model\.)?(?:language|text)_model\.lm_head\.": "lm_head.",
@@ -29,19 +29,20 @@ def text_config_of(config: Any) -> Any:
     return text_config
 
 
-def has_separate_text_model(config: Any) -> bool:
-    """Whether transformers has a class that runs a multimodal model's text model alone. It has none for Qwen2-VL."""
-    return is_multimodal(config) and type(config.text_config) in MODEL_FOR_CAUSAL_LM_MAPPING
-
-
 def text_model_of(model: Any) -> Any:
     """A causal language model that shares a multimodal model's text layers. Any other model is returned as it is."""
-    if not has_separate_text_model(model.config):
-        return model
+    if not is_multimodal(model.config) or type(model.config.text_config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return model  # For example, transformers has no class that runs Qwen2-VL's text model alone.
     with torch.device("meta"):
         text_model = AutoModelForCausalLM.from_config(text_config_of(model.config), trust_remote_code=False)
-    text_model.set_decoder(model.get_decoder())
+    # Each multimodal model keeps its decoder under another name, so find the decoder by its class.
+    modules_by_class = {type(module): module for module in model.modules()}
+    for name, child in list(text_model.named_children()):
+        if isinstance(child, PreTrainedModel) and type(child) in modules_by_class:
+            text_model.set_submodule(name, modules_by_class[type(child)])
     text_model.set_output_embeddings(model.get_output_embeddings())
+    if any(weight.is_meta for weight in text_model.parameters()):  # The two models are not built of the same parts.
+        return model
     text_model.generation_config = deepcopy(model.generation_config)
     text_model.training = model.training
     return text_model

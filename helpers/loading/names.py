@@ -15,7 +15,7 @@ def course_model() -> str:
     return os.environ.get("DECODELAB_MODEL") or DEFAULT_MODEL
 
 
-def as_name(name_or_path: Name) -> str:
+def as_name(name_or_path: object) -> str:
     if not isinstance(name_or_path, str | PathLike) or not os.fspath(name_or_path):
         raise UsageError(f"{name_or_path!r:.60} names no model; pass a folder, or a Hub name such as {DEFAULT_MODEL}.")
     return os.path.expanduser(name_or_path)

@@ -8,11 +8,25 @@ from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from helpers.errors import UsageError
+from helpers.loading.tokenizer import as_tokenizer, load_tokenizer
 
 
 def is_model_object(value: object) -> bool:
     """Whether `value` is a loaded model, and not a name or a path."""
     return isinstance(value, nn.Module)
+
+
+def check_model_object(model: Any) -> None:
+    """Refuse a module that is not a transformers language model with all of its weights."""
+    model = uncompiled(unwrap(model))
+    if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
+        raise UsageError(
+            f"{type(model).__name__} is not a transformers model with a language model head; "
+            "pass a model that AutoModelForCausalLM loaded."
+        )
+    is_offloaded = hasattr(model, "hf_device_map")  # accelerate keeps an offloaded weight on the meta device.
+    if not is_offloaded and any(weight.is_meta for weight in model.parameters()):
+        raise UsageError("This model is on the meta device, so it has no weights; load it with from_pretrained.")
 
 
 def unwrap(model: Any) -> Any:
@@ -33,10 +47,8 @@ def uncompiled(model: Any) -> Any:
 
 def tokenizer_for(model: Any, tokenizer: Any) -> Any:
     """Return `tokenizer`. If that is None, load the tokenizer from where the model was loaded."""
-    from helpers.loading.tokenizer import load_tokenizer
-
     if tokenizer is not None:
-        return tokenizer
+        return as_tokenizer(tokenizer)
     config = getattr(unwrap(model), "config", None)
     name = getattr(config, "name_or_path", None)
     if not name:

@@ -1,18 +1,32 @@
 """Reading a checkpoint's tokenizer."""
 
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from helpers.errors import UsageError
 from helpers.loading.failures import explaining_failures, first_line, how_to_replace_files, why_not_downloaded
 from helpers.loading.files import refuse_lfs_pointers
 from helpers.loading.hub import hub_options
+from helpers.loading.names import as_name
 from helpers.loading.quiet import quietly
 
 TOKENIZER_FILES = ("tokenizer*", "*tokens*.json", "vocab.*", "merges.txt", "tekken.json", "*.model", "*.tiktoken")
+
+
+def as_tokenizer(tokenizer: Any) -> Any:
+    """What a user passed as `tokenizer=`: a tokenizer, or the name or folder of one."""
+    if isinstance(tokenizer, str | PathLike):
+        return load_tokenizer(as_name(tokenizer))
+    if not isinstance(tokenizer, PreTrainedTokenizerBase):
+        raise UsageError(
+            f"tokenizer is a {type(tokenizer).__name__}; "
+            "pass a tokenizer that AutoTokenizer loaded, or the name or folder of one."
+        )
+    return tokenizer
 
 
 def load_tokenizer(name: str, revision: str | None = None) -> Any:

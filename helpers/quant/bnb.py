@@ -1,4 +1,4 @@
-"""NF4 and int8 through bitsandbytes, with the surprises taken out."""
+"""NF4 and int8 through bitsandbytes, and the workarounds that they need."""
 
 import logging
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ from helpers.loading.quiet import quietly
 
 
 def bnb_config(quant: str, compute_dtype: torch.dtype) -> Any:
-    """Ask for "int8" or "nf4". Left to its defaults, 4 bits would mean FP4, with a scale in fp32 for every block."""
+    """The config for "int8" or "nf4". By default, 4 bits would mean FP4, with an fp32 scale for every block."""
     if quant == "int8":
         return BitsAndBytesConfig(load_in_8bit=True)
     return BitsAndBytesConfig(
@@ -32,7 +32,11 @@ def bnb_config(quant: str, compute_dtype: torch.dtype) -> Any:
 
 
 def import_bitsandbytes() -> Any:
-    """Import it offline: on some CPUs the import would download a kernel for the repacking that `settle` turns off."""
+    """Import bitsandbytes without using the network.
+
+    On CPUs with AVX512-BF16, the import downloads a kernel that `prepare_for_inference` turns off. An import can't
+    take `local_files_only`, so this is the one place that patches the Hub client's constant.
+    """
     try:
         with quietly(), patch.object(constants, "HF_HUB_OFFLINE", True):
             bitsandbytes = import_module("bitsandbytes")
@@ -43,7 +47,7 @@ def import_bitsandbytes() -> Any:
 
 
 def _is_not_about_casting(record: logging.LogRecord) -> bool:
-    """int8 announces its cast to fp16 in every layer, for every token."""
+    """An int8 layer logs its cast to fp16 on every forward pass."""
     return "inputs will be cast" not in str(record.msg)
 
 
@@ -70,34 +74,36 @@ def is_bnb(module: nn.Module) -> bool:
 
 
 def _is_a(module: nn.Module, name: str) -> bool:
-    """By name, so that bitsandbytes need not be imported. PEFT's wrappers have the same names, but are no Linear."""
+    """Compare class names, to avoid importing bitsandbytes. PEFT's wrappers have the same names, but are no Linear."""
     return isinstance(module, nn.Linear) and any(kind.__name__ == name for kind in type(module).__mro__)
 
 
-def settle(model: Any, compute_dtype: torch.dtype) -> None:
-    """Make the model compute in `compute_dtype`, whatever a checkpoint asked for, and 4-bit layers keep their layout.
+def prepare_for_inference(model: Any, compute_dtype: torch.dtype) -> None:
+    """Make the model compute in `compute_dtype`, and stop its 4-bit layers from repacking their weights.
 
-    On CPUs with AVX512-BF16 they would repack at the first forward pass. After that `dequantize_4bit` is silently
-    wrong, and double quantization is gone.
+    On CPUs with AVX512-BF16, a 4-bit layer repacks its weight at the first forward pass. After that,
+    `dequantize_4bit` silently returns wrong values, and double quantization is lost.
     """
     if not any(map(is_bnb, model.modules())):
         raise UsageError(f"bitsandbytes can quantize no layer of {type(model).__name__}; leave quant out.")
-    stored_dtype = model.get_input_embeddings().weight.dtype  # transformers ignores `dtype` if it was saved quantized.
+    # transformers ignores `dtype` for a checkpoint that was saved quantized.
+    stored_dtype = model.get_input_embeddings().weight.dtype
     for weight in model.parameters():
         if weight.dtype == stored_dtype and not hasattr(weight, "quant_state"):
             weight.data = weight.data.to(compute_dtype)
     for layer in filter(is_4bit, model.modules()):
-        layer.compute_dtype, layer.support_avx512bf16_for_cpu = compute_dtype, False
+        layer.compute_dtype = compute_dtype
+        layer.support_avx512bf16_for_cpu = False
         if cpu_kernel_misreads(layer):
-            layer.forward = MethodType(_forward_across_rows, layer)
+            layer.forward = MethodType(_forward_by_dequantizing, layer)
 
 
 def cpu_kernel_misreads(layer: Any) -> bool:
-    """bitsandbytes' CPU kernel takes the wrong scales where a 4-bit block runs on from one row into the next."""
+    """bitsandbytes' CPU kernel uses the wrong scales if a 4-bit block spans two rows of the matrix."""
     return layer.weight.is_cpu and layer.in_features % layer.weight.blocksize != 0
 
 
-def _forward_across_rows(layer: Any, x: Float[Tensor, "*batch in"]) -> Float[Tensor, "*batch out"]:
+def _forward_by_dequantizing(layer: Any, x: Float[Tensor, "*batch in"]) -> Float[Tensor, "*batch out"]:
     return nn.functional.linear(x, dequantized(layer).T.to(x.dtype), layer.bias)
 
 
@@ -106,14 +112,15 @@ def dequantized(layer: Any) -> Float[Tensor, "in out"]:
     """The weight that a bitsandbytes layer computes with."""
     weight = layer.weight
     if not is_4bit(layer):
-        absmax = layer.state.SCB if weight.SCB is None else weight.SCB  # The first forward pass moves it.
+        absmax = layer.state.SCB if weight.SCB is None else weight.SCB  # The first forward pass moves the scales.
         return (weight.data.float() * absmax[:, None] / 127).T
     import bitsandbytes
 
-    if getattr(weight.quant_state, "packing_format_for_cpu", False):  # Only its own product can read this layout.
+    if getattr(weight.quant_state, "packing_format_for_cpu", False):  # Only matmul_4bit can read this layout.
         identity = torch.eye(layer.in_features, dtype=torch.bfloat16)
         return bitsandbytes.matmul_4bit(identity, weight, quant_state=weight.quant_state)
-    as_one_row = copy(weight.quant_state)  # So that no block runs across rows.
+    as_one_row = copy(weight.quant_state)  # In a matrix of one row, no block spans two rows.
     as_one_row.shape = torch.Size([1, layer.out_features * layer.in_features])
-    as_one_row.dtype = torch.float32  # Or the result would be rounded to the dtype that it was quantized from.
-    return bitsandbytes.functional.dequantize_4bit(weight.data, as_one_row).reshape(layer.out_features, -1).T
+    as_one_row.dtype = torch.float32  # Otherwise the result is rounded to the original weight's dtype.
+    flat_weight = bitsandbytes.functional.dequantize_4bit(weight.data, as_one_row)
+    return flat_weight.reshape(layer.out_features, -1).T

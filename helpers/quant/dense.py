@@ -1,4 +1,4 @@
-"""From quantized layers back to plain ones that compute the same."""
+"""Replacing quantized layers by plain layers that compute the same outputs."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from helpers.errors import UsageError
 from helpers.quant import bnb
 from helpers.quant.gptq.linear import GptqLinear
 
-QUANTIZED_MARKS = (
+QUANTIZATION_ATTRIBUTES = (
     "is_quantized",
     "is_loaded_in_4bit",
     "is_loaded_in_8bit",
@@ -27,14 +27,22 @@ def dequantize_model(model: Any) -> Any:
     if not names and getattr(model, "is_quantized", False):
         raise UsageError("Only GPTQ and bitsandbytes weights can be dequantized; start from the unquantized model.")
     for name in names:
-        model.set_submodule(name, _plain(model.get_submodule(name), dtype))
-    for mark in QUANTIZED_MARKS:  # Or save_pretrained would go on to write packed weights.
-        vars(model).pop(mark, None)
+        model.set_submodule(name, _plain_layer(model.get_submodule(name), dtype))
+    for attribute in QUANTIZATION_ATTRIBUTES:  # With these, save_pretrained would write packed weights.
+        vars(model).pop(attribute, None)
     vars(model.config).pop("quantization_config", None)
     return model
 
 
-def _plain(layer: Any, dtype: torch.dtype) -> nn.Module:
+def cast_parameters(model: Any, dtype: torch.dtype) -> Any:
+    """Cast the unquantized parameters in place. `model.to(dtype)` would also round scales and RoPE's frequencies."""
+    for parameter in model.parameters():
+        if parameter.is_floating_point() and not hasattr(parameter, "quant_state"):
+            parameter.data = parameter.data.to(dtype)
+    return model
+
+
+def _plain_layer(layer: Any, dtype: torch.dtype) -> nn.Module:
     weight = layer.dequantized() if isinstance(layer, GptqLinear) else bnb.dequantized(layer)
     inputs, outputs = weight.shape
     transposed = getattr(layer, "source_cls", None) is Conv1D
@@ -43,7 +51,7 @@ def _plain(layer: Any, dtype: torch.dtype) -> nn.Module:
     plain.weight = nn.Parameter((weight if transposed else weight.T).to(dtype).contiguous())
     if layer.bias is not None:
         plain.bias = nn.Parameter(layer.bias.data.to(dtype))
-    if hook := getattr(layer, "_hf_hook", None):  # What moves inputs between the GPUs of a split model.
+    if hook := getattr(layer, "_hf_hook", None):  # This hook moves inputs between the GPUs of a split model.
         from accelerate.hooks import add_hook_to_module
 
         add_hook_to_module(plain, hook)

@@ -31,6 +31,11 @@ def import_peft() -> Any:
         raise UsageError(f"PEFT can't be imported ({error}); run `pip install peft`.") from error
 
 
+def has_adapter(model: Any) -> bool:
+    """Look for PEFT's modules: a base model may keep its `peft_config` after its adapter was merged and removed."""
+    return any(type(module).__module__.startswith("peft.") for module in model.modules())
+
+
 def attach(model: Any, folder: Path) -> Any:
     """Wrap a model in the adapter that a folder holds, all of which must fit."""
     peft = import_peft()
@@ -113,8 +118,15 @@ def merge(wrapped: Any) -> Any:
     4-bit levels, so they round back to where they were.
     """
     peft = import_peft()
+    if not isinstance(wrapped, peft.PeftModel):
+        raise UsageError(
+            "This model's adapter can't be merged, because the model is not a PeftModel; "
+            "pass what get_peft_model or PeftModel.from_pretrained returned, or the adapter's folder."
+        )
     if len(wrapped.active_adapters) != 1 or not isinstance(wrapped.active_peft_config, peft.LoraConfig):
         raise UsageError("One LoRA adapter can be merged at a time; choose it with the model's set_adapter.")
+    if any(getattr(module, "disable_adapters", None) is True for module in wrapped.modules()):
+        raise UsageError("This model's adapter is switched off; switch it on to merge it, or pass model.unload().")
     config = deepcopy(wrapped.active_peft_config)
     config.init_lora_weights = True  # Some initializations change the base, and have done so already.
     was_tied = getattr(wrapped.config, "tie_word_embeddings", False)

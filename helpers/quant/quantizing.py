@@ -18,9 +18,10 @@ from helpers.loading.names import Name, as_name
 from helpers.loading.quiet import quietly
 from helpers.loading.saving import new_folder
 from helpers.quant.damage import calibration_text
+from helpers.quant.dense import cast_parameters
 from helpers.quant.gptq.quantizer import Quantizer
 from helpers.quant.gptq.settings import Settings
-from helpers.quant.models import load_plain
+from helpers.quant.models import load_unquantized
 from helpers.text.control import encode_as_text
 from helpers.text.templates import Template, automatic_prefix
 
@@ -41,6 +42,7 @@ def quantize_gptq(
     calibration: str | Sequence[str] | None = None,
     device: str | torch.device | None = None,
     progress: bool = True,
+    revision: str | None = None,
 ) -> Path:
     """Quantize every linear layer but the head, write a GPTQ checkpoint to the new folder `out`, and return that.
 
@@ -53,35 +55,29 @@ def quantize_gptq(
         raise UsageError(f"method is {method!r}; pass 'gptq', or 'rtn' for round-to-nearest.")
     if not isinstance(damping, int | float) or not 0 < damping <= 1:
         raise UsageError(f"damping is {damping!r}; pass a number above 0 and up to 1, such as 0.1.")
-    checkpoint = Checkpoint.find(name_or_path)
+    checkpoint = Checkpoint.find(name_or_path, revision=revision)
     if checkpoint.quantized:
         raise UsageError(f"{checkpoint.name} is already quantized; pass the unquantized model.")
 
     out = Path(as_name(out))
     with new_folder(out) as folder:
         tokenizer = checkpoint.load_tokenizer()
-        context = getattr(checkpoint.config, "max_position_embeddings", None) or ROW_LENGTH
+        context = getattr(checkpoint.text_config, "max_position_embeddings", None) or ROW_LENGTH
         ids = _calibration_rows(tokenizer, calibration, min(ROW_LENGTH, context))
         preferred = pick_dtype(None, chosen)
-        model = load_plain(checkpoint, preferred)
+        model = load_unquantized(checkpoint, preferred)
         stored_dtype = model.dtype
         if preferred.itemsize > stored_dtype.itemsize:  # Any other cast would round what is saved unquantized.
-            _cast_parameters(model, preferred)
+            cast_parameters(model, preferred)
         model.to(chosen)
         compensate = method == "gptq"
         Quantizer(model, settings, compensate, damping).run(ids if compensate or act_order else None, progress)
-        _cast_parameters(model, stored_dtype)
+        cast_parameters(model, stored_dtype)
         with quietly():
             model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
         (folder / "quantize_config.json").write_text(json.dumps(settings.to_config(), indent=2), encoding="utf-8")
     return out
-
-
-def _cast_parameters(model: Any, dtype: torch.dtype) -> None:
-    """`model.to(dtype)` would also round the scales and the rotary frequencies."""
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(dtype)
 
 
 def _calibration_rows(tokenizer: Any, texts: str | Sequence[str] | None, length: int) -> Int[Tensor, "batch seq"]:

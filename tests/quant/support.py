@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from helpers.quant.lora import import_peft
 
@@ -21,6 +22,24 @@ MISREADS = {
     "less_one": lambda layer: layer.zeros.sub_(1),
     "g_idx": lambda layer: layer.g_idx.copy_(torch.arange(layer.in_features) // layer.group_size),
 }
+
+
+TINY_SIZES = {
+    "vocab_size": 512,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "initializer_range": 0.2,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+
+
+def tiny_architecture(model_type, **settings):
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **TINY_SIZES | settings)).eval()
 
 
 @torch.no_grad()

@@ -7,7 +7,7 @@ import helpers
 from helpers.quant.damage import held_out_text, mean_kl
 from helpers.quant.gptq.linear import gptq_layers
 from helpers.quant.gptq.rounding import fit_grid, hessian, inverse_factor, round_layer, round_to_nearest
-from tests.quant.support import logits
+from tests.quant.support import editing, logits, tiny_architecture
 from tests.support import SMOL, save_tiny, solo_generate
 
 TEXT = "The capital of France is Paris. There are 24 hours in a day. " * 4
@@ -60,6 +60,24 @@ def test_a_written_checkpoint_loads_and_generates(architecture, options, tmp_pat
     assert 0 < mean_kl(logits(helpers.load(source).as_transformers()), logits(model)) < 0.01
     expected = solo_generate(model, lm.tokenizer.encode("Hello"), 4, {lm.tokenizer.eos_token_id})
     assert list(lm.generate(["Hello", "What is the capital of France?"], 4)[0].token_ids) == expected
+
+
+def test_tensors_that_transformers_renames_are_found(tmp_path):
+    source = save_tiny(tmp_path / "base")
+    original = tiny_architecture("gpt_neox")
+    original.save_pretrained(source)
+    folder = quantize(source, tmp_path / "out", bits=8)
+    assert "embed_out.weight" in load_file(folder / "model.safetensors")
+    assert mean_kl(logits(original), logits(helpers.load_gptq(folder, device="cpu"))) < 0.01
+
+
+def test_tensors_without_the_base_models_prefix_are_found(tmp_path):
+    folder = quantize(save_tiny(tmp_path / "base", "gpt2"), tmp_path / "out")
+    expected = logits(helpers.load_gptq(folder))
+    with editing(folder / "model.safetensors") as tensors:
+        for name in list(tensors):
+            tensors[name.removeprefix("transformer.")] = tensors.pop(name)  # As in OpenAI's own GPT-2.
+    assert torch.equal(logits(helpers.load_gptq(folder)), expected)
 
 
 def test_a_device_that_prefers_bf16_changes_no_unquantized_tensor(base, tmp_path, monkeypatch):

@@ -20,6 +20,7 @@ def load(folder, dtype=None):
     return helpers.load_gptq(folder, dtype, device="cpu")
 
 
+@pytest.mark.filterwarnings("error:The zero points")
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_logits_match_gptqmodel_and_stay_close_in_16_bits(name):
     assert error_from_expected(load(CHECKPOINTS / name), name) < 1e-2
@@ -165,7 +166,7 @@ def test_a_missing_tensor_is_refused_by_name(name, tmp_path):
         (f"{LAYER}.qweight", torch.zeros(16, 256), "int32"),
         (f"{LAYER}.g_idx", torch.full((128,), 4, dtype=torch.int32), "group outside 0 to 3"),
         ("model.layers.2.input_layernorm.weight", torch.ones(128), "no place for the tensor model.layers.2"),
-        ("model.norm.weight", torch.ones(64), "norm.weight has shape"),
+        ("model.norm.weight", torch.ones(64), "norm.weight of .* has shape"),
     ],
 )
 def test_a_wrong_tensor_is_refused_by_name(name, tensor, named, tmp_path):
@@ -174,6 +175,34 @@ def test_a_wrong_tensor_is_refused_by_name(name, tensor, named, tmp_path):
         tensors[name] = tensor
     with pytest.raises(helpers.UsageError, match=named):
         load(folder)
+
+
+def relabel(folder, checkpoint_format):
+    with editing(folder / "config.json") as config:
+        config["quantization_config"]["checkpoint_format"] = checkpoint_format
+    return folder
+
+
+@pytest.mark.parametrize("name", [name for name in QUANTIZED if name.endswith("_sym")])
+def test_symmetric_zero_points_under_the_wrong_label_are_refused(name, tmp_path):
+    with pytest.raises(helpers.UsageError, match='set "checkpoint_format" to "gptq" '):
+        load(relabel(copy_of(name, tmp_path), "gptq_v2"))
+
+    model = load(CHECKPOINTS / name)
+    for layer in gptq_layers(model).values():
+        layer.less_one = False
+    model.save_pretrained(tmp_path / "v2")
+    with pytest.raises(helpers.UsageError, match='set "checkpoint_format" to "gptq_v2"'):
+        load(tmp_path / "v2")
+    assert error_from_expected(load(relabel(tmp_path / "v2", "gptq_v2")), name) < 1e-2
+
+
+@pytest.mark.parametrize(("name", "wrong", "right"), [(W4, "gptq_v2", "gptq"), (f"{W4}_v2", "gptq", "gptq_v2")])
+def test_asymmetric_zero_points_under_the_wrong_label_get_a_warning(name, wrong, right, tmp_path):
+    folder, cure = relabel(copy_of(name, tmp_path), wrong), f'set "checkpoint_format" to "{right}"'
+    with pytest.warns(UserWarning, match=cure):
+        load(folder)
+    assert cure in helpers.diagnose(folder).faults[0].message
 
 
 def test_an_unquantized_checkpoint_is_sent_to_load():

@@ -1,35 +1,47 @@
 """From a GPTQ folder to a transformers model. No full-size weight of a quantized layer is ever made."""
 
-import json
-import re
 from math import ceil
-from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from safetensors import safe_open
-from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, GenerationConfig
 
-from helpers.errors import UsageError
+from helpers.errors import UsageError, blaming
+from helpers.loading.checkpoint import Checkpoint
+from helpers.loading.failures import explaining_failures
+from helpers.loading.quiet import quietly
+from helpers.loading.tensors import check_unused_tensors, refuse_wrong_shape
+from helpers.quant.gptq.files import PARTS, read_tensors, rename_tensors
 from helpers.quant.gptq.linear import GptqLinear, is_linear, weight_of
 from helpers.quant.gptq.packing import zero_points
 from helpers.quant.gptq.settings import Settings
 
-PARTS = ("qweight", "qzeros", "scales", "g_idx")
-RECOMPUTED = re.compile(r"\.(inv_freq|masked_bias|(attn|attention)\.bias)$")  # Buffers that older releases saved.
-AGAIN = "download or save the checkpoint again"
+CURE = "download or save the checkpoint again"
 
 
-def read_gptq(folder: Path, config: Any, dtype: torch.dtype) -> Any:
-    """Build the model without weights, then give it the folder's tensors, on the CPU."""
-    settings = Settings.from_config(config.quantization_config)
-    tensors = {name: tensor for file in _weight_files(folder) for name, tensor in load_file(file).items()}
-    with init_empty_weights(include_buffers=False):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+def read_gptq(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    """Build the model without weights, and then give it the checkpoint's tensors, on the CPU."""
+    name, config = checkpoint.name, checkpoint.config
+    tensors = read_tensors(checkpoint)
+    with explaining_failures(name, checkpoint.revision), quietly(), init_empty_weights(include_buffers=False):
+        model = checkpoint.auto_class.from_config(config, dtype=dtype, trust_remote_code=False)
+    model.name_or_path = model.config.name_or_path = name
+    model.generation_config = checkpoint.generation_config()
 
+    with blaming(name):
+        tensors = rename_tensors(tensors, model)
+        _load_packed_layers(model, tensors, Settings.from_config(config.quantization_config))
+    _load_plain_tensors(name, model, tensors, dtype)
+    check_unused_tensors(name, config, tensors)
+    _tie_head(model)
+    if missing := [tensor_name for tensor_name, weight in model.named_parameters() if weight.is_meta]:
+        raise UsageError(f"{name}: the tensor {missing[0]} is missing; {CURE}.")
+    return model.eval()
+
+
+def _load_packed_layers(model: Any, tensors: dict[str, Tensor], settings: Settings) -> None:
+    """Replace each quantized layer by a GptqLinear, and remove the layer's packed tensors from `tensors`."""
     if any(name.endswith(".B") for name in tensors):
         raise UsageError("its weights are in the Marlin layout; use the model's plain GPTQ release instead.")
     packed = {name.rpartition(".")[0] for name in tensors if name.endswith((".qweight", ".qzeros", ".scales"))}
@@ -38,31 +50,6 @@ def read_gptq(folder: Path, config: Any, dtype: torch.dtype) -> Any:
     for name, module in list(model.named_modules()):
         if name in packed and is_linear(module):
             model.set_submodule(name, _read_layer(name, module, tensors, settings.of_layer(name)))
-    _fill(model, tensors, dtype)
-    if (folder / "generation_config.json").is_file():
-        model.generation_config = GenerationConfig.from_pretrained(folder)
-    return model.eval()
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    """Older quantizers name the file after their settings, as in gptq_model-4bit-128g.safetensors."""
-    for index in sorted(folder.glob("*.safetensors.index.json")):
-        files = [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-        if absent := [file.name for file in files if not file.is_file()]:
-            raise UsageError(f"the shard {absent[0]} is missing; {AGAIN}.")
-        return files
-    files = list(folder.glob("model.safetensors")) or list(filter(_holds_gptq, folder.glob("*.safetensors")))
-    if len(files) != 1:
-        raise UsageError(
-            f"it has no index, and {len(files)} safetensors files of GPTQ weights; put them in model.safetensors."
-        )
-    return files
-
-
-def _holds_gptq(file: Path) -> bool:
-    with safe_open(file, "pt") as opened:
-        names = opened.keys()
-    return any(name.endswith(".qweight") for name in names)
 
 
 def _read_layer(name: str, layer: Any, tensors: dict[str, Tensor], settings: Settings) -> GptqLinear:
@@ -70,8 +57,8 @@ def _read_layer(name: str, layer: Any, tensors: dict[str, Tensor], settings: Set
     bits, group_size = settings.bits, settings.inputs_per_group(inputs)
     if not settings.act_order:  # The oldest checkpoints have no g_idx.
         tensors.setdefault(f"{name}.g_idx", torch.arange(inputs, dtype=torch.int32) // group_size)
-    if absent := [part for part in PARTS if f"{name}.{part}" not in tensors]:
-        raise UsageError(f"the tensor {name}.{absent[0]} is missing; {AGAIN}.")
+    if missing := [part for part in PARTS if f"{name}.{part}" not in tensors]:
+        raise UsageError(f"the tensor {name}.{missing[0]} is missing; {CURE}.")
     parts = [tensors.pop(f"{name}.{part}") for part in PARTS]
     _check_layer(name, parts, inputs, outputs, settings)
     qweight, qzeros, scales, g_idx = parts
@@ -99,33 +86,29 @@ def _check_layer(name: str, parts: list[Tensor], inputs: int, outputs: int, sett
                 f"group_size={settings.group_size} call for {list(shape)}; correct the config to match the weights."
             )
     if qweight.dtype != torch.int32 or qzeros.dtype != torch.int32:
-        raise UsageError(f"{name}.qweight and its qzeros are not both int32; {AGAIN}, without converting its dtype.")
+        raise UsageError(f"{name}.qweight and its qzeros are not both int32; {CURE}, without converting its dtype.")
     if g_idx.min() < 0 or g_idx.max() >= groups:
-        raise UsageError(f"{name}.g_idx names a group outside 0 to {groups - 1}; {AGAIN}.")
+        raise UsageError(f"{name}.g_idx names a group outside 0 to {groups - 1}; {CURE}.")
 
 
-def _fill(model: Any, tensors: dict[str, Tensor], dtype: torch.dtype) -> None:
-    """Load what was not quantized: embeddings, norms, biases and, usually, the head."""
+def _load_plain_tensors(name: str, model: Any, tensors: dict[str, Tensor], dtype: torch.dtype) -> None:
+    """Load the embeddings, norms, biases and other unquantized tensors, and remove them from `tensors`."""
     slots = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())
-    for name, tensor in tensors.items():
-        if name not in slots:
-            if RECOMPUTED.search(name):
-                continue
-            raise UsageError(f"the model in config.json has no place for the tensor {name}; use the matching config.")
-        if tensor.shape != slots[name].shape:
-            raise UsageError(
-                f"{name} has shape {list(tensor.shape)}, but config.json calls for {list(slots[name].shape)}; "
-                "correct the config to match the weights."
-            )
-        owner, _, attribute = name.rpartition(".")
-        is_parameter = isinstance(slots[name], nn.Parameter)
-        setattr(model.get_submodule(owner), attribute, nn.Parameter(tensor.to(dtype)) if is_parameter else tensor)
+    for tensor_name in sorted(tensors.keys() & slots.keys()):
+        tensor, slot = tensors.pop(tensor_name), slots[tensor_name]
+        refuse_wrong_shape(name, tensor_name, tensor.shape, slot.shape)
+        if isinstance(slot, nn.Parameter):
+            tensor = nn.Parameter(tensor.to(dtype))
+        module_name, _, attribute = tensor_name.rpartition(".")
+        setattr(model.get_submodule(module_name), attribute, tensor)
 
+
+def _tie_head(model: Any) -> None:
+    """A checkpoint with tied embeddings may store the matrix under either name, or under both."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if getattr(model.config, "tie_word_embeddings", False) and is_linear(head):
-        if embedding.weight.is_meta:
-            embedding.weight = head.weight
-        elif head.weight.is_meta or torch.equal(head.weight, embedding.weight):
-            head.weight = embedding.weight
-    if absent := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
-        raise UsageError(f"the tensor {absent[0]} is missing; {AGAIN}.")
+    if not (getattr(model.config, "tie_word_embeddings", False) and is_linear(head)):
+        return
+    if embedding.weight.is_meta:
+        embedding.weight = head.weight
+    elif head.weight.is_meta or torch.equal(head.weight, embedding.weight):
+        head.weight = embedding.weight

@@ -1,0 +1,44 @@
+"""Which loading options exist, and which of them go together."""
+
+from collections.abc import Iterable, Sequence
+
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+
+from helpers.errors import UsageError, blaming
+from helpers.loading.checkpoint import Checkpoint
+from helpers.quant.gptq.settings import Settings
+
+
+def check_option_names(names: Iterable[str], known: Sequence[str]) -> None:
+    """Refuse a misspelt option, in a function that takes loading options as `**options`."""
+    for name in names:
+        if name not in known:
+            raise UsageError(f"There is no option {name!r}; the loading options are {', '.join(known)}.")
+
+
+def check_quant(quant: str | None, fast: bool) -> None:
+    if quant not in (None, "nf4", "int8", "w8"):
+        raise UsageError(
+            f"quant is {quant!r}; pass 'nf4', 'int8', or 'w8' with fast=True (a GPTQ checkpoint needs no quant)."
+        )
+    if quant == "w8" and not fast:
+        raise UsageError("quant='w8' runs only in the fast decoder; add fast=True, or pass quant='int8'.")
+    if quant in ("nf4", "int8") and fast:
+        raise UsageError(f"quant={quant!r} doesn't run in the fast decoder; pass quant='w8', or leave fast out.")
+
+
+def check_pairing(checkpoint: Checkpoint, quant: str | None, fast: bool) -> None:
+    """Refuse a quantized checkpoint that can't be read, or that can't be loaded with these options."""
+    method = checkpoint.quantized
+    if method is None:
+        return
+    if method in ("gptq", "awq", "marlin"):
+        with blaming(checkpoint.name):
+            Settings.from_config(checkpoint.config.quantization_config)
+    elif method not in ("bitsandbytes", *AUTO_QUANTIZER_MAPPING):  # transformers would run the weights as if plain.
+        raise UsageError(f"{checkpoint.name} is quantized with {method}, which nothing here reads; use a GPTQ release.")
+    problem = f"{checkpoint.name} is already quantized with {method}"
+    if quant:
+        raise UsageError(f"{problem}; leave quant out, or pass the unquantized model.")
+    if fast and method != "gptq":
+        raise UsageError(f"{problem}; leave fast out, or pass the unquantized model with quant='w8'.")
