@@ -1,66 +1,72 @@
-"""Many requests: one static batch, a queue of them, and a queue that shares a system prompt."""
+"""Many requests: one static batch, a queue of requests, and a queue that shares a system prompt."""
 
-import random
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import transformers
 
-from helpers.bench.subject import Subject, prose, with_generate
-from helpers.bench.timing import Figure, speeds
+from helpers.bench.prompts import queue, static_batch, with_shared_prefix
+from helpers.bench.subject import Subject, time_generate, transformers_generate
+from helpers.bench.timing import Figure, Trial, seconds, speeds
 from helpers.decoding.padding import bucket_by_length
+from helpers.language_model import LanguageModel
 
 
 def measure_batch(subject: Subject) -> Iterator[Figure]:
-    """The transformers backend beside `generate`. They run the same model, so any difference is the loop's."""
+    """Compare the transformers backend with `model.generate`. They run the same model, so only their loops differ."""
     lm = subject.load()
-    prompts = [prose(lm.tokenizer, 20 + 5 * row, 100 * row) for row in range(8)]
-    ids, longest = lm.tokenizer(prompts)["input_ids"], subject.size(48)
+    prompts, workloads = static_batch(lm.tokenizer, subject.scaled(48))
+    ids = lm.tokenizer(prompts)["input_ids"]
     lm.generate(prompts, 2)
-    workloads = {"equal replies": [longest] * 8, "unequal replies": [max(1, longest * row // 8) for row in range(1, 9)]}
     for title, limits in workloads.items():
-        actions: dict[str, Any] = {
-            "model.generate": partial(with_generate, lm.as_transformers(), ids, longest),
-            "lm.generate": partial(lm.generate, prompts, limits),
+        trials: dict[str, Trial] = {
+            "model.generate": partial(seconds, transformers_generate, lm.as_transformers(), ids, max(limits)),
+            "lm.generate": partial(time_generate, lm, prompts, limits),
         }
-        for name, samples in speeds(actions, sum(limits), subject.repeats).items():
+        for name, samples in speeds(trials, sum(limits), subject.repeats).items():
             yield Figure(name, f"batch of 8, {title}", "tok/s", samples, "model.generate")
 
 
 def measure_queue(subject: Subject) -> Iterator[Figure]:
-    """Only the tokens that were asked for count. The peers run once each, since they take minutes."""
-    plain, fast, rng, count = subject.load(), subject.load(fast=True), random.Random(0), subject.size(64)
-    prompts = [prose(fast.tokenizer, subject.size(rng.randint(20, 200)), 37 * row) for row in range(count)]
-    limits = [subject.size(rng.randint(8, 128)) for _ in prompts]
-    model, ids = plain.as_transformers(), fast.tokenizer(prompts)["input_ids"]
-    fast.generate(prompts[:2], 2)
-    with_generate(model, ids[:2], 2)
+    """Only the tokens that were asked for count. The peers run once each, because they take minutes."""
+    lm = subject.load(fast=True)
+    model = subject.load().as_transformers()
+    count = subject.scaled(64)
+    prompts, limits = queue(lm.tokenizer, count, subject.scaled)
+    ids = lm.tokenizer(prompts)["input_ids"]
+    lm.generate(prompts[:2], 2)
+    transformers_generate(model, ids[:2], 2)
 
-    sizes = sorted({min(size, count) for size in (8, 16, 32, 64)})
-    peers: dict[str, Any] = {f"model.generate, batch {n}": partial(_in_batches, model, ids, limits, n) for n in sizes}
-    measured = speeds(peers, sum(limits), repeats=1)
-    best = max(measured, key=measured.__getitem__)
-    measured |= speeds({"generate_batch": partial(_continuously, model, ids, limits)}, sum(limits), repeats=1)
-    measured |= speeds({"lm.generate, fast": partial(fast.generate, prompts, limits)}, sum(limits), subject.repeats)
+    batch_sizes = sorted({min(size, count) for size in (8, 16, 32, 64)})
+    static = {f"model.generate, batch {n}": partial(seconds, _static_batches, model, ids, limits, n) for n in batch_sizes}
+    continuous = {"generate_batch": partial(seconds, _continuous_batching, model, ids, limits)}
+    ours = {"lm.generate, fast": partial(time_generate, lm, prompts, limits)}
+    measured = speeds(static | continuous, sum(limits), repeats=1)
+    measured |= speeds(ours, sum(limits), subject.repeats)
+    best_static = max(static, key=measured.__getitem__)
     for name, samples in measured.items():
-        yield Figure(name, f"{count} requests", "tok/s", samples, best)
-
-    system = prose(fast.tokenizer, length := subject.size(500))
-    replies = fast.generate([f"{system}\n{row}. {prose(fast.tokenizer, 12, 37 * row)}" for row in range(count)], 4)
-    totals = {"given": sum(r.prompt_tokens for r in replies)}
-    totals["computed"] = totals["given"] - sum(r.cached_tokens for r in replies)
-    for name, total in totals.items():
-        yield Figure(name, f"prompts that share {length} tokens", "tokens", [total])
+        yield Figure(name, f"{count} requests", "tok/s", samples, best_static)
+    yield from _shared_prefix(lm, count, subject.scaled(500))
 
 
-def _in_batches(model: Any, prompts: list[list[int]], limits: list[int], batch_size: int) -> None:
+def _shared_prefix(lm: LanguageModel, count: int, prefix_length: int) -> Iterator[Figure]:
+    lm.backend.forget_prefixes()
+    completions = lm.generate(with_shared_prefix(lm.tokenizer, count, prefix_length), 4)
+    given = sum(completion.prompt_tokens for completion in completions)
+    cached = sum(completion.cached_tokens for completion in completions)
+    for name, total in {"given": given, "computed": given - cached}.items():
+        yield Figure(name, f"prompts that share {prefix_length} tokens", "tokens", [total])
+
+
+def _static_batches(model: Any, prompts: list[list[int]], limits: list[int], batch_size: int) -> None:
     for bucket in bucket_by_length(list(map(len, prompts)), batch_size):
-        with_generate(model, [prompts[row] for row in bucket], max(limits[row] for row in bucket))
+        longest_reply = max(limits[index] for index in bucket)
+        transformers_generate(model, [prompts[index] for index in bucket], longest_reply)
 
 
-def _continuously(model: Any, prompts: list[list[int]], limits: list[int]) -> None:
-    """The engine behind `generate_batch`, called directly so that each request has its own limit."""
+def _continuous_batching(model: Any, prompts: list[list[int]], limits: list[int]) -> None:
+    """Call the engine behind `generate_batch` directly, so that each request has its own limit."""
     greedy = transformers.GenerationConfig(do_sample=False, max_new_tokens=max(limits), eos_token_id=-1, pad_token_id=0)
     config = transformers.ContinuousBatchingConfig(num_blocks=2 * len(prompts) + 8, max_batch_tokens=512)
     with model.continuous_batching_context_manager(greedy, continuous_batching_config=config) as manager:

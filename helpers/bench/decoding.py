@@ -1,19 +1,17 @@
-"""One request at a time, for every contender. They are all held in memory, so that they can take turns."""
+"""One request at a time, for every contender. All the contenders are held in memory, so that they can take turns."""
 
-import multiprocessing
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from helpers.bench import contenders, machine
 from helpers.bench.contenders import BASELINE, PEERS, Runner
-from helpers.bench.subject import Subject, prose
-from helpers.bench.timing import Figure, in_turn, progress, seconds, time_on
+from helpers.bench.prompts import prose, short_prompts
+from helpers.bench.subject import Subject
+from helpers.bench.timing import Figure, Trial, in_fresh_process, in_turn, progress, time_on
 from helpers.errors import UsageError
 
 DECODE, WEIGHTS = "decode", "weights"
-PROMPT_TOKENS = 38
 
 
 def measure(subject: Subject, names: Sequence[str]) -> Iterator[Figure]:
@@ -21,7 +19,9 @@ def measure(subject: Subject, names: Sequence[str]) -> Iterator[Figure]:
     for name in list(names):
         progress(f"{name}: starting")
         try:
-            yield from _alone(name, subject)
+            contenders.prepare(name, subject)
+            if "compiled" not in name:  # Another process would have to compile the model again.
+                yield from in_fresh_process(_startup_and_memory, name, subject)
         except UsageError as error:
             if name == BASELINE:
                 raise
@@ -29,68 +29,65 @@ def measure(subject: Subject, names: Sequence[str]) -> Iterator[Figure]:
             names.remove(name)
 
     runners = {name: contenders.start(name, subject) for name in names}
-    yield from _agreement(runners, subject)
-    trials = {
-        (name, quantity): trial for name in names for quantity, trial in _trials(name, runners[name], subject).items()
-    }
+    yield from agreement(runners, subject)
+    trials = {}
+    for name, runner in runners.items():
+        yield Figure(name, WEIGHTS, "MB", [runner.bytes_read / 1e6])
+        trials |= {(name, quantity): trial for quantity, trial in trials_of(name, runner, subject).items()}
     for (name, quantity), samples in in_turn(trials, subject.repeats).items():
         yield Figure(name, quantity, "tok/s", samples, BASELINE)
 
 
-def _alone(name: str, subject: Subject) -> list[Figure]:
-    """Start-up time and memory mean something only in a process that holds nothing else."""
-    if obstacle := contenders.obstacle(name, subject):
-        raise UsageError(obstacle)
-    contenders.prepare(name, subject)
-    if "compiled" in name:  # Its start is a compile, which would be paid for twice.
-        return []
-    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
-        return process.submit(_start_and_decode, name, subject).result()
-
-
-def _start_and_decode(name: str, subject: Subject) -> list[Figure]:
+def _startup_and_memory(name: str, subject: Subject) -> list[Figure]:
     time_on(subject.device)
-    begun = time.perf_counter()
+    start = time.perf_counter()
     runner = contenders.start(name, subject)
-    prompts = [prose(runner.tokenizer, PROMPT_TOKENS)]
+    prompts = short_prompts(runner.tokenizer)
     runner.generate(prompts, 1, False)
-    started = time.perf_counter() - begun
+    startup = time.perf_counter() - start
+    runner.forget_prefixes()
     machine.reset_peak_memory(subject.device)
-    runner.generate(prompts, subject.size(16), False)
+    runner.generate(prompts, subject.scaled(16), False)
     memory = machine.peak_megabytes(subject.device)
-    return [Figure(name, "load and first token", "s", [started]), Figure(name, "peak memory", "MB", [memory])]
+    return [Figure(name, "load and first token", "s", [startup]), Figure(name, "peak memory", "MB", [memory])]
 
 
-def _agreement(runners: dict[str, Runner], subject: Subject) -> Iterator[Figure]:
-    """A fast wrong answer is worth nothing. This also warms every contender up."""
-    baseline: list[int] = []
+def agreement(runners: dict[str, Runner], subject: Subject) -> Iterator[Figure]:
+    """Count each runner's greedy tokens up to the first that differs from the baseline's. This is also the warm-up."""
+    replies = {}
     for name, runner in runners.items():
         progress(f"{name}: warming up")
-        reply = runner.generate([prose(runner.tokenizer, PROMPT_TOKENS)], subject.size(32), False)[0]
-        baseline = baseline or reply
-        agreed = next((index for index, token in enumerate(reply) if token != baseline[index]), len(reply))
-        yield Figure(name, "first tokens that equal the baseline's", f"of {len(reply)}", [agreed])
-        yield Figure(name, WEIGHTS, "MB", [runner.weight_bytes / 1e6])
+        replies[name] = runner.generate(short_prompts(runner.tokenizer), subject.scaled(32), False)[0]
+    for name, reply in replies.items():
+        num_equal = next((index for index, token in enumerate(reply) if token != replies[BASELINE][index]), len(reply))
+        yield Figure(name, "first tokens that equal the baseline's", f"of {len(reply)}", [num_equal])
 
 
-def _trials(name: str, runner: Runner, subject: Subject) -> dict[str, Callable[[], float]]:
-    # The slow contenders get fewer tokens. Their speed hardly depends on the position, and it spares minutes.
-    new_tokens = subject.size(128 if name in PEERS or name in PEERS.values() else 32)
-    decoding = partial(_decode_rate, runner, new_tokens)
-    short, long = ([prose(runner.tokenizer, length)] for length in (PROMPT_TOKENS, subject.size(512)))
-    trials: dict[str, Callable[[], float]] = {DECODE: partial(decoding, short)}
-    if "compiled" not in name:  # Each new shape would be another compile.
-        trials["prefill"] = lambda: subject.size(512) / seconds(lambda: runner.generate(long, 1, False))
+def trials_of(name: str, runner: Runner, subject: Subject) -> dict[str, Trial]:
+    """Return a trial for each speed that is measured of this contender."""
+    # The slow contenders make fewer tokens, which saves minutes. Their speed hardly depends on the position.
+    is_fast = name in PEERS or name in PEERS.values()
+    new_tokens = subject.scaled(128 if is_fast else 32)
+    decode = partial(_decode_rate, runner, new_tokens)
+    short = short_prompts(runner.tokenizer)
+    trials: dict[str, Trial] = {DECODE: partial(decode, short)}
+    if "compiled" not in name:  # Each new shape would be compiled again.
+        trials["prefill"] = partial(_prefill_rate, runner, subject.scaled(512))
     if name == BASELINE or name in PEERS:
-        trials["sampled"] = partial(decoding, short, sample=True)
+        trials["sampled"] = partial(decode, short, sample=True)
     if name in PEERS:
-        batch = [prose(runner.tokenizer, PROMPT_TOKENS, start=100 * row) for row in range(4)]
-        trials["batch of 4"] = partial(decoding, batch)
-        trials["at position 1,000"] = partial(decoding, [prose(runner.tokenizer, subject.size(1000) - new_tokens // 2)])
+        long_prompt = prose(runner.tokenizer, subject.scaled(1000) - new_tokens // 2)
+        trials["batch of 4"] = partial(decode, short_prompts(runner.tokenizer, 4))
+        trials["at position 1,000"] = partial(decode, [long_prompt])
     return trials
 
 
+def _prefill_rate(runner: Runner, length: int) -> float:
+    return length / runner.time([prose(runner.tokenizer, length)], 1)
+
+
 def _decode_rate(runner: Runner, new_tokens: int, prompts: list[str], sample: bool = False) -> float:
-    """Tokens a second after the first: the time of a whole call, less that of a call for one token."""
-    whole, first = (seconds(partial(runner.generate, prompts, count, sample)) for count in (new_tokens, 1))
-    return len(prompts) * (new_tokens - 1) / (whole - first)
+    """Return tokens a second after the first token, by subtracting the time of a call that makes only one."""
+    whole_call = runner.time(prompts, new_tokens, sample)
+    first_token = runner.time(prompts, 1, sample)
+    return len(prompts) * (new_tokens - 1) / (whole_call - first_token)

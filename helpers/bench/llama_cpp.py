@@ -1,6 +1,6 @@
 """llama.cpp as a peer, through the optional `llama-cpp-python` and `gguf`.
 
-It is driven at its lowest level, with token ids and an argmax, and so does less work for a token than `generate`.
+llama.cpp gets token ids and an argmax, so it does less work for each token than our `generate` does.
 """
 
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any
 import numpy
 import torch
 
-PARTS = {
+GGUF_NAMES = {
     "input_layernorm": "attn_norm",
     "self_attn.q_proj": "attn_q",
     "self_attn.k_proj": "attn_k",
@@ -43,11 +43,11 @@ def write_gguf(model: Any, path: Path, kind: str) -> None:
     if not config.tie_word_embeddings:
         tensors["output"] = model.lm_head.weight
     for index, layer in enumerate(body.layers):
-        for theirs, ours in PARTS.items():
-            weight = layer.get_submodule(theirs).weight
-            if ours in ("attn_q", "attn_k"):  # llama.cpp rotates neighbours, and transformers the two halves.
-                weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-            tensors[f"blk.{index}.{ours}"] = weight
+        for hf_name, gguf_name in GGUF_NAMES.items():
+            weight = layer.get_submodule(hf_name).weight
+            if gguf_name in ("attn_q", "attn_k"):
+                weight = _interleave_halves(weight, config.head_dim)
+            tensors[f"blk.{index}.{gguf_name}"] = weight
     for name, weight in tensors.items():
         stored = gguf.GGMLQuantizationType[kind if weight.ndim == 2 else "F32"]
         writer.add_tensor(f"{name}.weight", gguf.quantize(weight.detach().float().numpy(), stored), raw_dtype=stored)
@@ -55,6 +55,13 @@ def write_gguf(model: Any, path: Path, kind: str) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _interleave_halves(weight: torch.Tensor, head_dim: int) -> torch.Tensor:
+    """Reorder each head's outputs for RoPE: transformers pairs i with i + head_dim / 2, and llama.cpp 2i with 2i + 1."""
+    halves = weight.unflatten(0, (-1, 2, head_dim // 2))
+    pairs = halves.transpose(1, 2)
+    return pairs.flatten(0, 2)
 
 
 class LlamaCpp:

@@ -1,4 +1,4 @@
-"""What the hardware allows."""
+"""The machine's description, its memory bandwidth, and the peak memory of this process."""
 
 import platform
 import sys
@@ -20,14 +20,14 @@ def describe(device: torch.device) -> dict[str, str]:
 
 
 def bandwidth(device: torch.device, megabytes: int = 1024, repeats: int = 7) -> list[float]:
-    """GB/s at which a tensor too large for any cache is read. It is stored as the fast decoder stores its weights."""
+    """Return the GB/s of reading a tensor that fits no CPU cache, and is stored as the fast decoder's weights are."""
     data = WeightStore(device).copy(torch.ones(1).expand(megabytes * 2**18))
     data.sum()
     return [data.nbytes / seconds(data.sum) / 1e9 for _ in range(repeats)]
 
 
 def reset_peak_memory(device: torch.device) -> None:
-    """Forget the peak so far, where the system can: elsewhere it includes loading."""
+    """Reset the peak to the memory now in use. Only Linux and CUDA can: elsewhere the peak includes loading."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     elif sys.platform == "linux":
@@ -38,7 +38,9 @@ def peak_megabytes(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 1e6
     if sys.platform == "linux":
-        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+        status = Path("/proc/self/status").read_text()
+        kibibytes = status.partition("VmHWM:")[2].split()[0]
+        return int(kibibytes) * 1024 / 1e6
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset / 1e6
     import resource

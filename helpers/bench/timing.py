@@ -1,16 +1,20 @@
-"""Timing that can be believed: warmed up, repeated in turn, and reported with its spread."""
+"""Measurements are repeated in turn with their peers, and reported with their spread."""
 
+import multiprocessing
 import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 Key = TypeVar("Key")
+Result = TypeVar("Result")
+Trial = Callable[[], float]
+"""Takes one sample."""
 
 
 @dataclass(frozen=True)
@@ -29,11 +33,11 @@ class Figure:
         object.__setattr__(self, "median", statistics.median(self.samples))
 
 
-def seconds(action: Callable[[], object]) -> float:
-    _wait_for_device()
+def seconds(action: Callable[..., object], /, *args: Any, **options: Any) -> float:
+    _synchronize()
     start = time.perf_counter()
-    action()
-    _wait_for_device()
+    action(*args, **options)
+    _synchronize()
     return time.perf_counter() - start
 
 
@@ -43,25 +47,32 @@ def time_on(device: torch.device) -> None:
         torch.cuda.set_device(device)
 
 
-def _wait_for_device() -> None:
+def _synchronize() -> None:
     if torch.accelerator.is_available():
         torch.accelerator.synchronize()
 
 
-def in_turn(trials: Mapping[Key, Callable[[], float]], repeats: int) -> dict[Key, list[float]]:
-    """Run every trial once, then every trial again, so that a slow spell of the machine falls on all alike."""
-    samples: dict[Key, list[float]] = {name: [] for name in trials}
-    for round_ in range(repeats):
+def in_turn(trials: Mapping[Key, Callable[[], Result]], repeats: int) -> dict[Key, list[Result]]:
+    """Run every trial once, then every trial again, so that a drift in the machine's speed affects all of them."""
+    samples: dict[Key, list[Result]] = {name: [] for name in trials}
+    for repeat in range(1, repeats + 1):
         for name, trial in trials.items():
-            progress(f"{', '.join(name) if isinstance(name, tuple) else name} ({round_ + 1} of {repeats})")
+            label = ", ".join(name) if isinstance(name, tuple) else name
+            progress(f"{label} ({repeat} of {repeats})")
             samples[name].append(trial())
     return samples
 
 
-def speeds(actions: Mapping[str, Callable[[], object]], tokens: int, repeats: int) -> dict[str, list[float]]:
-    """Tokens a second, for actions that all make the same number of tokens."""
-    timed = in_turn({name: partial(seconds, action) for name, action in actions.items()}, repeats)
-    return {name: [tokens / taken for taken in samples] for name, samples in timed.items()}
+def speeds(trials: Mapping[str, Trial], num_tokens: int, repeats: int) -> dict[str, list[float]]:
+    """Return tokens a second, for trials that each make `num_tokens` tokens and return the seconds taken."""
+    timed = in_turn(trials, repeats)
+    return {name: [num_tokens / taken for taken in samples] for name, samples in timed.items()}
+
+
+def in_fresh_process(function: Callable[..., Result], *args: Any) -> Result:
+    """Measure start-up time or memory in a process that holds no other model."""
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *args).result()
 
 
 def progress(message: str) -> None:

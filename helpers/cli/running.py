@@ -47,7 +47,10 @@ def chat(
 @app.command()
 def bench(
     model: Annotated[str | None, typer.Option(help="A Hub name, a folder, or random:llama-3.1-8b.")] = None,
-    only: Annotated[list[str] | None, typer.Option(help="decode, batch, cache, queue or draft. Repeatable.")] = None,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(help="decode, batch, cache, queue, draft, families, memory or latency. Repeatable."),
+    ] = None,
     contender: Annotated[list[str] | None, typer.Option(help="Who takes part in decode. Repeatable.")] = None,
     draft: Annotated[str | None, typer.Option(help="A smaller model, to measure as a draft.")] = None,
     device: options.Device = None,
@@ -60,23 +63,34 @@ def bench(
         Path | None, typer.Option(help="Draw the decode speeds in this image file.", dir_okay=False)
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every sample.")] = False,
+    against: Annotated[
+        Path | None, typer.Option(help="Another checkout of decodelab, to compare this one's speed with.")
+    ] = None,
 ) -> None:
-    """Measure this machine's limits, and every backend beside its peers. All of it takes about 25 minutes."""
-    from helpers.bench import report
+    """Measure this machine's limits, and every backend beside its peers. All of it takes over half an hour."""
+    from helpers.bench import display, report
+    from helpers.bench.paired import comparison
     from helpers.bench.subject import Subject
     from helpers.loading.devices import pick_device
     from helpers.loading.names import course_model
 
+    if plot and against:
+        raise helpers.UsageError("--plot draws one checkout's speeds; leave out --plot or --against.")
     if plot and ((only and "decode" not in only) or not plot.parent.is_dir()):
         raise helpers.UsageError("--plot draws the decode section; run that, and name a file in a folder that exists.")
     with TemporaryDirectory(prefix="decodelab-bench-") as scratch:
-        workshop = keep or Path(scratch)
-        workshop.mkdir(parents=True, exist_ok=True)
-        subject = Subject(model or course_model(), pick_device(device), repeats, workshop, 0.125 if quick else 1.0)
-        results = report.run(subject, only or [], contender or [], draft)
+        work_dir = keep or Path(scratch)
+        work_dir.mkdir(parents=True, exist_ok=True)
+        subject = Subject(model or course_model(), pick_device(device), repeats, work_dir, 0.125 if quick else 1.0)
+        if against:
+            results = comparison.run(subject, against, only or [], contender or [], draft)
+        else:
+            results = report.run(subject, only or [], contender or [], draft)
     if as_json:
         typer.echo(json.dumps(results, indent=1))
+    elif against:
+        display.show_paired(results)
     else:
-        report.show(results)
+        display.show(results)
     if plot:
-        report.plot(results, plot)
+        display.plot(results, plot)

@@ -1,0 +1,1 @@
+"""`decodelab bench --against`: the same calls on two checkouts, timed in pairs."""
