@@ -39,7 +39,9 @@ def measure_queue(subject: Subject) -> Iterator[Figure]:
     transformers_generate(model, ids[:2], 2)
 
     batch_sizes = sorted({min(size, count) for size in (8, 16, 32, 64)})
-    static = {f"model.generate, batch {n}": partial(seconds, _static_batches, model, ids, limits, n) for n in batch_sizes}
+    static = {
+        f"model.generate, batch {n}": partial(seconds, _static_batches, model, ids, limits, n) for n in batch_sizes
+    }
     continuous = {"generate_batch": partial(seconds, _continuous_batching, model, ids, limits)}
     ours = {"lm.generate, fast": partial(time_generate, lm, prompts, limits)}
     measured = speeds(static | continuous, sum(limits), repeats=1)

@@ -58,7 +58,7 @@ def write_gguf(model: Any, path: Path, kind: str) -> None:
 
 
 def _interleave_halves(weight: torch.Tensor, head_dim: int) -> torch.Tensor:
-    """Reorder each head's outputs for RoPE: transformers pairs i with i + head_dim / 2, and llama.cpp 2i with 2i + 1."""
+    """Reorder each head for RoPE: transformers pairs i with i + head_dim / 2, and llama.cpp 2i with 2i + 1."""
     halves = weight.unflatten(0, (-1, 2, head_dim // 2))
     pairs = halves.transpose(1, 2)
     return pairs.flatten(0, 2)

@@ -28,7 +28,9 @@ RANDOM_MODELS = {
 }
 
 
-def random_model(sizes: Sizes, device: torch.device, dtype: torch.dtype, model_type: str = "llama", **options: Any) -> Any:
+def random_model(
+    sizes: Sizes, device: torch.device, dtype: torch.dtype, model_type: str = "llama", **options: Any
+) -> Any:
     config = AutoConfig.for_model(
         model_type,
         **sizes._asdict(),

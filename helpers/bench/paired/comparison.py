@@ -94,7 +94,7 @@ def run(
     rows = [Row(name, workload) for name in sections or DEFAULT_SECTIONS for workload in getattr(workloads, name)()]
     with started(THIS_CHECKOUT, saved) as ours, started(other.resolve(), saved) as theirs:
         left_out = _warm_up(rows, ours, theirs)
-        _take_pairs(rows, ours, theirs, subject.repeats)
+        take_pairs(rows, ours, theirs, subject.repeats)
     return {
         "model": subject.model,
         "machine": machine.describe(subject.device),
@@ -122,7 +122,8 @@ def _warm_up(rows: list[Row], ours: Checkout, theirs: Checkout) -> dict[str, str
     return left_out
 
 
-def _take_pairs(rows: list[Row], ours: Checkout, theirs: Checkout, repeats: int) -> None:
+def take_pairs(rows: list[Row], ours: Checkout, theirs: Checkout, repeats: int) -> None:
+    """Take two pairs of every row for each repeat, and then spend the remaining time on the unsure rows."""
     deadline = time.monotonic() + SECONDS_PER_REPEAT * repeats
     for row in rows * repeats:
         row.take_two_pairs(ours, theirs)
