@@ -30,7 +30,7 @@ def measure(subject: Subject, names: Sequence[str]) -> Iterator[Figure]:
 
     runners = {name: contenders.start(name, subject) for name in names}
     yield from agreement(runners, subject)
-    trials = {}
+    trials: dict[tuple[str, str], Trial] = {}
     for name, runner in runners.items():
         yield Figure(name, WEIGHTS, "MB", [runner.bytes_read / 1e6])
         trials |= {(name, quantity): trial for quantity, trial in trials_of(name, runner, subject).items()}

@@ -13,7 +13,7 @@ from helpers.bench.prompts import fitted, prose
 from helpers.bench.subject import BACKENDS, Subject
 from helpers.bench.timing import Figure, in_fresh_process, progress, time_on
 from helpers.errors import UsageError
-from helpers.loading.tokenizer import load_tokenizer
+from helpers.loading.checkpoint import Checkpoint
 
 
 def measure(subject: Subject) -> Iterator[Figure]:
@@ -71,7 +71,7 @@ def _tokenizer_size(subject: Subject, modules: list[str]) -> float:
     """Return the megabytes that a loaded tokenizer keeps. What it needs only while it is parsed is not counted."""
     _import_all(modules)
     before = _reset_peak(subject)
-    _tokenizer = load_tokenizer(subject.model)  # The name keeps the tokenizer alive until it has been measured.
+    _tokenizer = Checkpoint.find(subject.model).load_tokenizer()  # The name keeps it alive until it is measured.
     return _reset_peak(subject) - before
 
 

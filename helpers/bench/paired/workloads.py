@@ -12,7 +12,7 @@ from helpers.bench.contenders import PEERS
 from helpers.bench.paired.checkout import Checkout, started
 from helpers.bench.subject import Subject
 from helpers.loading.checkpoint import Checkpoint
-from helpers.loading.tokenizer import load_tokenizer
+from helpers.loading.limits import context_length
 
 
 class Sample(NamedTuple):
@@ -49,11 +49,12 @@ class Workloads:
     """Each section is the method of the same name."""
 
     def __init__(self, subject: Subject, contenders: Sequence[str], draft_model: str | None) -> None:
-        self.contenders, self.draft_model = contenders, draft_model
+        self.contenders = contenders
+        self.draft_model = draft_model
         self.scaled = subject.scaled
         checkpoint = Checkpoint.find(subject.model)
-        self.context_length = getattr(checkpoint.config, "max_position_embeddings", 2048)
-        self.tokenizer = load_tokenizer(checkpoint.tokenizer_home)
+        self.context_length = context_length(checkpoint.text_config)
+        self.tokenizer = checkpoint.load_tokenizer()
 
     def decode(self) -> Iterator[Workload]:
         for name in self.contenders:
