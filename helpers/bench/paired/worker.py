@@ -11,6 +11,9 @@ from importlib import import_module
 from time import perf_counter
 from typing import Any
 
+TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
+"""Unlike "user-bot", this template has no stop string, so a reply always runs to its limit."""
+
 
 class Server:
     def __init__(self, helpers: Any) -> None:
@@ -39,7 +42,7 @@ class Server:
         """Time one turn of a chat whose history is in its cache, and whose new message is not."""
         key = json.dumps([model, history])
         if key not in self._chats:
-            self._chats[key] = self._model(**model).chat(template="user-bot")
+            self._chats[key] = self._model(**model).chat(template=TEMPLATE)
         chat = self._chats[key]
         chat.messages[:] = history
         chat.send("Hi", 1)  # This turn replaces the last timed turn in the cache.
