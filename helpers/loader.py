@@ -13,7 +13,7 @@ from helpers.loading.devices import dtype_name, pick_device, pick_dtype
 from helpers.loading.names import Name, as_name, check_revision
 from helpers.loading.objects import check_model_object, is_model_object, tokenizer_for, unwrap
 from helpers.loading.tokenizer import as_tokenizer, load_tokenizer
-from helpers.quant.models import load_model, load_plain, plain_copy
+from helpers.quant.models import load_model
 from helpers.quant.options import check_pairing, check_quant
 
 Device = str | torch.device | None
@@ -62,12 +62,10 @@ def load(
     if tokenizer is None:
         tokenizer = checkpoint.load_tokenizer()
     if fast:
-        from helpers.backends.fast import FastBackend
-        from helpers.backends.fast.convert import require_supported
+        from helpers.backends.fast.backend import FastBackend
 
-        require_supported(checkpoint.text_config, quant)  # Before any weight is downloaded.
-        source = load_plain(checkpoint, dtype)
-        return LanguageModel.from_backend(FastBackend.from_transformers(source, chosen_device, dtype, quant), tokenizer)
+        backend = FastBackend.from_checkpoint(checkpoint, chosen_device, dtype, quant)
+        return LanguageModel.from_backend(backend, tokenizer)
     return LanguageModel(load_model(checkpoint, quant, device, dtype), tokenizer)
 
 
@@ -86,11 +84,11 @@ def _load_object(
         _refuse_to_move(model, device, dtype)
         return LanguageModel(model, tokenizer)
 
-    from helpers.backends.fast import FastBackend
+    from helpers.backends.fast.backend import FastBackend
 
     device = pick_device(model.device if device is None else device)
     dtype = pick_dtype(dtype, device)
-    backend = FastBackend.from_transformers(plain_copy(model, dtype), device, dtype, quant)
+    backend = FastBackend.from_transformers(model, device, dtype, quant)
     return LanguageModel.from_backend(backend, tokenizer)
 
 

@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 import helpers
-from helpers.backends.fast import FastBackend
+from helpers.backends.fast.backend import FastBackend
 from helpers.course.tiny import llama3_tokenizer, tiny_model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -19,8 +19,11 @@ def tiny_lm(architecture="llama", tokenizer=None, **overrides):
 
 
 def tiny_fast_lm():
-    """The tiny Llama in our own decoder, on torch's ops so that nothing is compiled."""
-    lm = tiny_lm()
+    return fast_copy(tiny_lm())
+
+
+def fast_copy(lm):
+    """The same model in our own decoder, on torch's ops so that nothing is compiled."""
     with mock.patch.dict(os.environ, DECODELAB_NATIVE="0"):
         backend = FastBackend.from_transformers(lm.as_transformers(), torch.device("cpu"), torch.float32)
     return helpers.LanguageModel.from_backend(backend, lm.tokenizer)

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 import helpers
-from helpers.backends.fast.build import find_compiler
+from helpers.backends.fast.ops.build import find_compiler
 from helpers.cli import app
 from helpers.course.tiny import CHATML_TEMPLATE, chatml_tokenizer, llama3_tokenizer, plain_tokenizer, tiny_model
 from helpers.doctor import machine

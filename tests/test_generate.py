@@ -20,7 +20,8 @@ import helpers
 from helpers.course.checks.props import recording
 from helpers.course.tiny import ARCHITECTURES, chatml_tokenizer, plain_tokenizer, tiny_model
 from helpers.decoding.request import Request
-from helpers.decoding.sampling import Sampling
+from helpers.decoding.sampler import Sampler
+from helpers.decoding.sampling import Sampling, process_logits
 from helpers.text.templates import Template
 from tests.support import solo_generate, tiny_lm, user
 
@@ -89,12 +90,16 @@ def test_the_distribution_is_transformers_with_no_hidden_default(seed, top_k, to
     optional = [(TopKLogitsWarper, top_k), (TopPLogitsWarper, top_p), (MinPLogitsWarper, min_p)]
     steps = [Penalty(1.4), TemperatureLogitsWarper(0.7), *(step(value) for step, value in optional if value)]
     expected = LogitsProcessorList(steps)(torch.tensor([seen]), logits[None].clone())[0]
-    torch.testing.assert_close(Sampling(0.7, top_k, top_p, min_p, 1.4).shape(logits, seen), expected)
+    is_seen = torch.zeros(200, dtype=torch.bool).index_fill(0, torch.tensor(seen), True)
+    samplings = [Sampling(), Sampling(0.7, top_k, top_p, min_p, 1.4), Sampling(2.0, 5, 0.5, 0.2, 3.0)]
+    actual = process_logits(logits.expand(3, -1), samplings, is_seen.expand(3, -1))
+    torch.testing.assert_close(actual[:2], torch.stack([logits, expected]))
 
 
 def test_samples_follow_the_softmax():
     probs, request = torch.tensor([0.5, 0.3, 0.15, 0.05]), Request([0], 1, sampling=Sampling(temperature=1.0))
-    counts = torch.bincount(torch.stack([request.scores(probs.log()).argmax() for _ in range(4000)]))
+    samples = Sampler().sample(probs.log().expand(4000, -1), [request] * 4000)
+    counts = torch.bincount(torch.tensor([sample.token_id for sample in samples]))
     assert ((counts - 4000 * probs) ** 2 / (4000 * probs)).sum() < 16.3  # Chi-squared, 3 degrees, p = 0.001.
 
 
@@ -197,6 +202,7 @@ def test_the_prompt_never_triggers_a_stop():
         (["Hi\ud83d"], {}, "surrogate"),
         ([" Paris" * 300], {}, "Row 0: the prompt has 301 tokens, and the context holds 256"),
         ("Hi", {}, r"generate\(\[prompt\]\)"),
+        (user("Hi"), {}, r"got a dict.*generate\(\[\[message\]\]\)"),
         (["Hi"], {"temperature": -1}, "temperature is -1"),
         (["Hi"], {"temperature": float("nan")}, "temperature is nan"),
         (["Hi"], {"top_p": 90}, "top_p is 90"),

@@ -3,8 +3,6 @@
 import pytest
 
 import helpers
-from helpers.decoding.kept import KeptCache
-from helpers.decoding.request import Request
 from tests.support import GPT2, SMOL, solo_generate, user
 
 pytestmark = pytest.mark.slow
@@ -60,11 +58,9 @@ def test_gpt2s_context(gpt2):
 
 
 def test_text_that_tokenizes_differently_once_joined(gpt2):
-    kept = KeptCache(gpt2.backend)
-    for text in ["She opened the note", "She opened the notebook and began to"]:
-        request = Request(gpt2.tokenizer.encode(text), 2)
-        list(kept.decode(request))
-    assert (request.reused, gpt2.tokenizer.decode(request.reply)) == (3, " write.")
+    gpt2.generate(["She opened the note"], 2)
+    (reply,) = gpt2.generate(["She opened the notebook and began to"], 2)
+    assert (reply.cached_tokens, reply.text) == (3, " write.")
 
 
 def test_an_edited_question_is_the_one_that_is_answered(smol):

@@ -12,7 +12,7 @@ from helpers.course.checks.props import recording
 from helpers.course.tiny import plain_tokenizer, tiny_model
 from helpers.decoding import speculative
 from helpers.decoding.drafts import LookupDrafter, ModelDrafter, prompt_lookup
-from helpers.decoding.loop import decode
+from helpers.decoding.engine import Engine
 from helpers.decoding.request import Request
 from helpers.decoding.sampling import Sampling
 from tests.support import GPT2, SMOL, tiny_fast_lm, tiny_lm, user
@@ -104,22 +104,21 @@ def test_lookup_prefers_the_latest_match():
 class Chain:
     """A backend whose next token depends on the last one alone, so that any sequence's probability is known."""
 
-    block_size, context_length, vocab_size = None, 99, 3
+    block_size, short_context, context_length, vocab_size = None, None, 99, 3
 
     def __init__(self, transitions):
         self.probs = torch.tensor(transitions)
 
     def new_cache(self):
-        return None
-
-    def fits(self, *_):
-        return True
+        return NoCache()
 
     def forward(self, _, feeds, last=1):
-        return self.probs[feeds[0][-last:]].log()[None]
+        (tokens,) = feeds.values()
+        return self.probs[tokens[-last:]].log()[None]
 
-    def crop(self, _, row, length):
-        return length
+
+class NoCache:
+    reuse_prefix = num_reused = crop = free = lambda *_: 0
 
 
 TARGET = Chain([[0.5, 0.3, 0.2], [0.2, 0.2, 0.6], [0.3, 0.4, 0.3]])
@@ -130,8 +129,11 @@ LIMIT = 54.1  # Chi-squared with 26 degrees of freedom, at p = 0.001.
 def chi_squared(drafter, samples=1000):
     seen = Counter()
     for seed in range(samples):
-        request = Request([0, 1, 0, 1, 0], 3, sampling=Sampling(temperature=1.0), seed=seed, drafter=drafter)
-        list(decode(TARGET, [request]))
+        request = Request([0, 1, 0, 1, 0], 3, sampling=Sampling(temperature=1.0), seed=seed)
+        engine = Engine(TARGET)
+        engine.add(request, drafter)
+        while engine.num_requests:
+            engine.step()
         seen[tuple(request.reply)] += 1
     due = {
         (a, b, c): samples * float(TARGET.probs[0, a] * TARGET.probs[a, b] * TARGET.probs[b, c])

@@ -1,4 +1,4 @@
-"""The decoder's step, through torch.export and AOTInductor."""
+"""The model's step, through torch.export and AOTInductor."""
 
 import os
 import shutil
@@ -10,48 +10,51 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from helpers.backends.fast.batch import MAX_STEP_TOKENS, Batch, Run, make_batch
+from helpers.backends.fast.batch import MAX_STEP_TOKENS, Batch, Chunk, make_batch
 from helpers.backends.fast.blocks import BLOCK_SIZE, blocks_needed
-from helpers.backends.fast.build import find_compiler
-from helpers.backends.fast.decoder import Decoder, empty_pool
-from helpers.backends.fast.graphs import bucket_of_blocks
-from helpers.backends.fast.ops import TorchOps
+from helpers.backends.fast.cuda_graphs import bucket_of_blocks
+from helpers.backends.fast.kv import Pool
+from helpers.backends.fast.model import Model
+from helpers.backends.fast.ops.build import find_compiler
 from helpers.errors import UsageError
 
 WINDOWS_COMPILERS = ("cl", "clang-cl", "icx-cl")
 
 
 class ExportableStep(nn.Module):
-    """Takes the weights as input. Compiled in, they would be copied to a temporary folder at every load."""
+    """Takes the weights as input. If they were compiled in, every load would copy them to a temporary folder."""
 
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, model: Model) -> None:
         super().__init__()
-        self.shape, self.names, self.ops = decoder.shape, sorted(decoder.weights), decoder.ops
+        self.model = model
+        self.names = sorted(model.weights)
 
-    def forward(self, weights: Sequence[Tensor], pool: Sequence[Tensor], batch: Sequence[Tensor]) -> Tensor:
-        decoder = Decoder(self.shape, dict(zip(self.names, weights, strict=True)), self.ops)
-        return decoder.step(pool, Batch(*batch), TorchOps.layer)  # Op by op: compiled code calls them cheaply.
+    def forward(self, weights: Sequence[Tensor], pools: Sequence[Tensor], batch: Sequence[Tensor]) -> Tensor:
+        named_weights = dict(zip(self.names, weights, strict=True))
+        model = Model(self.model.config, named_weights, self.model.ops, self.model.dtype, self.model.run_layer)
+        return model(pools, Batch(*batch))
 
 
-def trace_step(decoder: Decoder, max_length: int) -> ExportedProgram:
-    """Export one graph for prefill and decode alike, with every size but the model's own left open."""
+def trace_step(model: Model, max_length: int) -> ExportedProgram:
+    """Export one graph for prefill and decode alike. Every size is dynamic, except the model's own."""
     # No size in the example is 1, which would be frozen, and no two are equal, which could tie them together.
-    example = make_batch([Run([0] * 7, 0, [0], 2), Run([0] * 4, 0, [1], 1)], blocks=5)
-    batch = [tensor.to(decoder.device) for tensor in example]
-    pool = empty_pool(decoder.shape, 6 * BLOCK_SIZE, decoder.dtype, decoder.device)
-    module = ExportableStep(decoder)
-    weights = [decoder.weights[name] for name in module.names]
+    example = make_batch([Chunk([0] * 7, 0, [0], 2), Chunk([0] * 4, 0, [1], 1)], num_blocks=5)
+    batch = list(example.to(model.device))
+    pools = [layer.clone() for layer in Pool.empty(model.config, 6, model.dtype, model.device).layers]
+    module = ExportableStep(model)
+    weights = [model.weights[name] for name in module.names]
 
-    token, row, column, pick = (Dim(name, min=1, max=MAX_STEP_TOKENS) for name in ("token", "row", "column", "pick"))
+    names = ("token", "sequence", "column", "logits")
+    token, sequence, column, logits = (Dim(name, min=1, max=MAX_STEP_TOKENS) for name in names)
     block = Dim("block", min=1, max=bucket_of_blocks(blocks_needed(max_length)))
-    sizes = {"grid": {0: row, 1: column}, "tables": {0: row, 1: block}, "picks": {0: pick}}
-    open_sizes = (
+    batch_dims = {"grid": {0: sequence, 1: column}, "tables": {0: sequence, 1: block}, "logits_indices": {0: logits}}
+    dynamic_shapes = (
         [None] * len(weights),
-        [{2: Dim("slot", min=BLOCK_SIZE)}] * len(pool),
-        [sizes.get(name, {0: token}) for name in Batch._fields],
+        [{2: Dim("slot", min=BLOCK_SIZE)}] * len(pools),
+        [batch_dims.get(name, {0: token}) for name in Batch._fields],
     )
     with torch.no_grad():
-        return torch.export.export(module, (weights, pool, batch), dynamic_shapes=open_sizes, strict=False)
+        return torch.export.export(module, (weights, pools, batch), dynamic_shapes=dynamic_shapes, strict=False)
 
 
 def inductor_compiler() -> str:

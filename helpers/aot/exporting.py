@@ -4,32 +4,40 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
+from torch import nn
 
+from helpers.aot.checksums import weights_checksum
 from helpers.aot.compiling import compile_step, inductor_compiler, trace_step
-from helpers.aot.manifest import Machine, Manifest
-from helpers.aot.package import STEP_FILE, WEIGHTS_FILE, load_package
-from helpers.backends.fast import FastBackend
-from helpers.backends.fast.convert import convert, require_supported
-from helpers.backends.fast.decoder import Decoder
-from helpers.backends.fast.native import NativeOps, pick_ops
+from helpers.aot.manifest import STEP_FILE, WEIGHTS_FILE, Machine, Manifest
+from helpers.aot.package import load_package
+from helpers.backends.fast import sources
+from helpers.backends.fast.backend import FastBackend
+from helpers.backends.fast.families import require_supported
+from helpers.backends.fast.model import Model
+from helpers.backends.fast.ops.build import checksum
+from helpers.backends.fast.ops.native import NativeOps
 from helpers.errors import UsageError, require_count
 from helpers.loading.checkpoint import Checkpoint
 from helpers.loading.devices import dtype_name, pick_device, pick_dtype
+from helpers.loading.limits import context_length
+from helpers.loading.multimodal import text_config_of
 from helpers.loading.names import Name, as_name
+from helpers.loading.objects import check_model_object, is_model_object, tokenizer_for, unwrap
 from helpers.loading.quiet import quietly
 from helpers.loading.saving import new_folder
+from helpers.loading.tokenizer import as_tokenizer
 from helpers.quant.damage import relative_error
-from helpers.quant.models import load_plain
 
 
 def export(
-    model: Name,
+    model: Name | nn.Module,
     out: Name,
     *,
     quant: str | None = None,
@@ -38,34 +46,48 @@ def export(
     dtype: str | torch.dtype | None = None,
     max_length: int | None = None,
     progress: bool = True,
+    revision: str | None = None,
+    tokenizer: Any = None,
 ) -> Path:
-    """Compile a Llama, Mistral or Qwen2 model with AOTInductor into the new folder `out`, which `load` runs.
+    """Compile a model that the fast decoder runs into the new folder `out`, with AOTInductor. `load` runs the folder.
 
-    `max_length` is the most tokens in a prompt and its reply together; left out, it is the model's own context.
-    The other options are `load`'s.
+    `model` is a Hub name, a folder or a loaded model. `max_length` is the most tokens in a prompt and its reply
+    together, and by default the model's own context. The other options are `load`'s.
     """
     chosen = _pick_export_device(device)
     dtype = pick_dtype(dtype, chosen)
     _require_tools(chosen)
-    checkpoint = Checkpoint.find(model, adapter)
-    require_supported(checkpoint.config, quant)
-    max_length = _pick_max_length(max_length, checkpoint.config.max_position_embeddings)
+    tokenizer = None if tokenizer is None else as_tokenizer(tokenizer)
+    if is_model_object(model):
+        if adapter is not None or revision is not None:
+            raise UsageError("adapter and revision can't apply to a loaded model; leave them out, or pass its name.")
+        check_model_object(model)
+        config = text_config_of(unwrap(model).config)
+        tokenizer = tokenizer_for(model, tokenizer)
+        read_source = partial(sources.from_transformers, model)
+    else:
+        checkpoint = Checkpoint.find(model, adapter, revision)
+        config = checkpoint.text_config
+        tokenizer = checkpoint.load_tokenizer() if tokenizer is None else tokenizer
+        read_source = partial(sources.from_checkpoint, checkpoint)
+    require_supported(config, quant)
+    max_length = _pick_max_length(max_length, context_length(config))
 
     out = Path(as_name(out))
     with new_folder(out) as folder:
         with _stage("1/4 Loading the model", progress):
-            checkpoint.load_tokenizer().save_pretrained(folder)
-            source = load_plain(checkpoint, dtype)
-            decoder = convert(source, pick_ops(chosen, dtype), chosen, dtype, quant)
+            tokenizer.save_pretrained(folder)
+            source = read_source(dtype, quant)
+            built = source.build_model(chosen, dtype, quant)
             _save_configs(source, folder)
             del source
         with _stage("2/4 Tracing the step", progress), quietly():
-            program = trace_step(decoder, max_length)
+            program = trace_step(built, max_length)
         with _stage("3/4 Compiling, which can take minutes", progress), quietly():
             compile_step(program, folder / STEP_FILE)
         with _stage("4/4 Saving and checking the package", progress):
-            _save(decoder, folder, quant, max_length)
-            _verify(load_package(folder, device=chosen), decoder)
+            _save(built, folder, quant, max_length)
+            _verify(load_package(folder, device=chosen), built)
     return out
 
 
@@ -104,34 +126,35 @@ def _stage(title: str, shown: bool) -> Iterator[None]:
         print(f"    took {monotonic() - start:.0f} s", file=sys.stderr, flush=True)
 
 
-def _save_configs(model: Any, folder: Path) -> None:
-    model.config.to_json_file(folder / "config.json")
+def _save_configs(source: sources.Source, folder: Path) -> None:
+    source.config.to_json_file(folder / "config.json")
     # Not save_pretrained, which refuses settings that checkpoints do ship with, such as a temperature without sampling.
-    model.generation_config.to_json_file(folder / "generation_config.json")
+    source.generation_config.to_json_file(folder / "generation_config.json")
 
 
-def _save(decoder: Decoder, folder: Path, quant: str | None, max_length: int) -> None:
-    save_file(dict(decoder.weights), folder / WEIGHTS_FILE)
+def _save(model: Model, folder: Path, quant: str | None, max_length: int) -> None:
+    save_file(dict(model.weights), folder / WEIGHTS_FILE)
     shutil.copymode(folder / STEP_FILE, folder / WEIGHTS_FILE)  # safetensors lets only the owner read it.
-    library = Path(shutil.copy(decoder.ops.library, folder)).name if isinstance(decoder.ops, NativeOps) else None
+    library = Path(shutil.copy(model.ops.library, folder)).name if isinstance(model.ops, NativeOps) else None
+    checksums = {name: checksum(folder / name) for name in (STEP_FILE, library) if name}
+    checksums[WEIGHTS_FILE] = weights_checksum(model.weights)
     Manifest(
-        machine=Machine.current(decoder.device),
-        device=decoder.device.type,
-        dtype=dtype_name(decoder.dtype),
+        machine=Machine.current(model.device),
+        device=model.device.type,
+        dtype=dtype_name(model.dtype),
         quant=quant,
         max_length=max_length,
-        shape=decoder.shape,
+        model=model.config,
         native_library=library,
-        files={name: (folder / name).stat().st_size for name in (STEP_FILE, WEIGHTS_FILE, library) if name},
+        files={name: (folder / name).stat().st_size for name in checksums},
+        checksums=checksums,
     ).write(folder)
 
 
-def _verify(package: FastBackend, decoder: Decoder) -> None:
-    """Compare the package with the step that it was made from, on the sizes that an export tends to get wrong."""
-    eager = FastBackend(
-        decoder.step, decoder.shape, decoder.device, decoder.dtype, package.config, package.generation_config
-    )
-    tolerance = 1e-3 if decoder.dtype == torch.float32 else 0.2  # Fused 16-bit kernels round at other places.
+def _verify(package: FastBackend, model: Model) -> None:
+    """Compare the package with the model that it was made from, on the sizes that an export tends to get wrong."""
+    eager = FastBackend(model, package.config, package.generation_config)
+    tolerance = 1e-3 if model.dtype == torch.float32 else 0.2  # Fused 16-bit kernels round at other places.
     prompt = [token % package.vocab_size for token in range(min(40, package.context_length - 1))]
     caches = eager.new_cache(), package.new_cache()
     for feeds in ({0: prompt[:1]}, {0: prompt[-1:], 1: prompt[:2], 2: prompt}, {2: prompt[:1]}):

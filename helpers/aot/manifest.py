@@ -1,20 +1,24 @@
-"""What a package is, and what it needs. AOTInductor records too little to refuse a machine that it would crash on."""
+"""What a package is, and what it needs. AOTInductor does not check the machine, and crashes on the wrong one."""
 
 import json
 import platform
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 
-from helpers.backends.fast.decoder import Shape
+from helpers.aot import format_1
+from helpers.backends.fast.config import ModelConfig
+from helpers.backends.fast.ops.build import checksum
 from helpers.errors import UsageError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+STEP_FILE = "step.pt2"
+WEIGHTS_FILE = "weights.safetensors"
 NEVER_COMPILED_TO = {"aes", "sha", "sha1", "sha2", "sha3", "sse4a", "clflush", "clflushopt", "clwb"}
-"""Instructions that a compiler emits only when asked by name, so that a CPU without them runs a package all right."""
+"""A compiler emits these instructions only when the source asks for them, so a package never needs them."""
 
 
 @dataclass(frozen=True)
@@ -57,35 +61,52 @@ class Manifest:
     dtype: str
     quant: str | None
     max_length: int
-    shape: Shape
+    model: ModelConfig
     native_library: str | None
     files: dict[str, int]
     """The size in bytes of each file that the compiled step trusts."""
+    checksums: dict[str, str] = field(default_factory=dict)
+    """For the weights, `weights_checksum`. For each other file, SHA-256. Format 1 has none."""
+    format_version: int = FORMAT_VERSION
 
     def write(self, folder: Path) -> None:
-        fields = {"format_version": FORMAT_VERSION} | asdict(self)
-        (folder / "manifest.json").write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+        (folder / "manifest.json").write_text(json.dumps(asdict(self), indent=2) + "\n", encoding="utf-8")
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         try:
             fields = dict(json.loads((folder / "manifest.json").read_bytes()))
-            version = fields.pop("format_version")
-            if version == FORMAT_VERSION:
-                machine, shape = fields.pop("machine"), fields.pop("shape")
-                shape["windows"] = tuple(shape["windows"])
-                return cls(machine=Machine(**machine), shape=Shape(**shape), **fields)
+            version = fields["format_version"]
+            if version in (format_1.VERSION, FORMAT_VERSION):
+                machine = Machine(**fields.pop("machine"))
+                is_format_1 = version == format_1.VERSION
+                model = format_1.read_shape(fields.pop("shape")) if is_format_1 else ModelConfig(**fields.pop("model"))
+                return cls(machine=machine, model=model, **fields)
         except (OSError, ValueError, TypeError, KeyError) as error:
             raise UsageError(
                 f"{folder / 'manifest.json'} is not a manifest that decodelab wrote ({error!r}); "
                 "make the package with `decodelab export`."
             ) from None
         raise UsageError(
-            f"{folder} has package format {version}, and this decodelab reads format {FORMAT_VERSION}; "
+            f"{folder} has package format {version}, and this decodelab reads formats up to {FORMAT_VERSION}; "
             "upgrade decodelab, or export it again."
         )
 
     def require_whole(self, folder: Path) -> None:
+        """Check the files' sizes, and the machine code. The weights are checked once they are in memory."""
         for name, size in self.files.items():
             if not (folder / name).is_file() or (folder / name).stat().st_size != size:
                 raise UsageError(f"{folder / name} is missing or is not {size:,} bytes long; copy the package again.")
+        for name, expected in self.checksums.items():
+            if name != WEIGHTS_FILE and checksum(folder / name) != expected:
+                raise UsageError(f"{folder / name} is damaged (its checksum has changed); copy the package again.")
+        if self.format_version == format_1.VERSION:
+            format_1.check_step(folder / STEP_FILE)
+
+    def require_agrees_with(self, config: Any, folder: Path) -> None:
+        """The pool is made from the manifest's sizes, and the step would write past the end of a smaller pool."""
+        model = self.model
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        stated = (config.num_hidden_layers, config.num_key_value_heads, head_dim, config.vocab_size)
+        if (model.num_layers, model.num_kv_heads, model.head_dim, model.vocab_size) != stated:
+            raise UsageError(f"manifest.json and config.json in {folder} describe different models; copy it again.")

@@ -1,71 +1,90 @@
 """Running an exported package: the fast backend, with its step compiled ahead of time."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from torch._C._aoti import AOTIModelPackageLoader
 from transformers import AutoConfig, GenerationConfig
 
-from helpers.aot.manifest import Machine, Manifest
+from helpers.aot import format_1
+from helpers.aot.checksums import weights_checksum
+from helpers.aot.manifest import STEP_FILE, WEIGHTS_FILE, Machine, Manifest
 from helpers.axes import Float
-from helpers.backends.fast import FastBackend
+from helpers.backends.fast.backend import FastBackend
 from helpers.backends.fast.batch import MAX_STEP_TOKENS, Batch
-from helpers.backends.fast.cache import LayerPool
-from helpers.backends.fast.decoder import Shape
+from helpers.backends.fast.config import ModelConfig
+from helpers.backends.fast.kv import LayerPool
 from helpers.backends.fast.memory import WeightStore
-from helpers.backends.fast.native import load_library
+from helpers.backends.fast.ops.native import load_library
+from helpers.backends.fast.stored import tensors_in
 from helpers.errors import UsageError
 from helpers.loading.devices import dtype_name, pick_device, pick_dtype
-from helpers.loading.failures import explaining_failures
-
-STEP_FILE = "step.pt2"
-WEIGHTS_FILE = "weights.safetensors"
+from helpers.loading.failures import explaining_failures, first_line
 
 
 class PackagedStep:
     """The compiled step. Its inputs are the weights in order of name, each layer's pool, and the batch."""
 
-    def __init__(self, folder: Path, shape: Shape, device: torch.device, dtype: torch.dtype) -> None:
-        self.shape, self.dtype = shape, dtype
-        with safe_open(folder / WEIGHTS_FILE, "pt") as file:
-            store = WeightStore(device)
-            self.weights = {name: store.copy(file.get_tensor(name)) for name in sorted(file.keys())}
+    def __init__(self, folder: Path, manifest: Manifest, device: torch.device, dtype: torch.dtype) -> None:
+        self.config = manifest.model
+        self.dtype = dtype
+        self.weights: Mapping[str, Tensor] = _read_weights(folder / WEIGHTS_FILE, manifest, device)
         self.device = next(iter(self.weights.values())).device
-        # Not aoti_load_package: that probes the CPU by compiling small programs, and so needs a compiler.
-        lock_free, runners = device.type == "cuda", 1  # A CUDA graph can't record the waiting that locks involve.
-        self.gpu = -1 if self.device.index is None else self.device.index
-        self.loader = AOTIModelPackageLoader(str(folder / STEP_FILE), "model", lock_free, runners, self.gpu)
+        self._batch_inputs = format_1.batch_inputs if manifest.format_version == format_1.VERSION else list
+        self._gpu = -1 if self.device.index is None else self.device.index
+        lock_free = device.type == "cuda"  # A CUDA graph can't record the waiting that locks involve.
+        try:
+            # Not aoti_load_package: that probes the CPU by compiling small programs, and so needs a compiler.
+            self._loader = AOTIModelPackageLoader(str(folder / STEP_FILE), "model", lock_free, 1, self._gpu)
+        except RuntimeError as error:
+            reason = first_line(error)
+            raise UsageError(f"torch can't load {folder / STEP_FILE} ({reason}); copy or export it again.") from error
 
-    def __call__(self, pool: Sequence[LayerPool], batch: Batch) -> Float[Tensor, "pick vocab"]:
-        check_inputs(pool, batch, self.shape, self.dtype, self.device)
-        with torch.cuda.device(self.gpu):  # -1 selects nothing.
-            return self.loader.run([*self.weights.values(), *pool, *batch])[0]
+    def __call__(self, pools: Sequence[LayerPool], batch: Batch) -> Float[Tensor, "logits vocab"]:
+        check_inputs(pools, batch, self.config, self.dtype, self.device)
+        with torch.cuda.device(self._gpu):  # -1 selects nothing.
+            return self._loader.run([*self.weights.values(), *pools, *self._batch_inputs(batch)])[0]
+
+
+def _read_weights(path: Path, manifest: Manifest, device: torch.device) -> dict[str, Tensor]:
+    store = WeightStore(device)
+    weights = {name: store.copy(stored) for name, stored in sorted(tensors_in([path]).items())}
+    if manifest.format_version == format_1.VERSION:
+        format_1.check_weights(path, weights)
+    elif weights_checksum(weights) != manifest.checksums.get(WEIGHTS_FILE):
+        raise UsageError(f"{path} is damaged (its checksum has changed); copy the package again.")
+    return weights
 
 
 def check_inputs(
-    pool: Sequence[LayerPool], batch: Batch, shape: Shape, dtype: torch.dtype, device: torch.device
+    pools: Sequence[LayerPool], batch: Batch, config: ModelConfig, dtype: torch.dtype, device: torch.device
 ) -> None:
     """Compiled code reads memory as it was laid out in the example, and answers any other input with nonsense."""
-    if len(pool) != len(shape.windows):
-        raise UsageError(f"The pool has {len(pool)} layers, not {len(shape.windows)}; use this backend's new_cache().")
-    tokens, rows, picks = batch.tokens.numel(), len(batch.grid), batch.picks.numel()
-    if not (0 < tokens <= MAX_STEP_TOKENS and 0 < picks <= MAX_STEP_TOKENS):
-        raise UsageError(f"A step has {tokens} tokens and {picks} picks; pass from 1 to {MAX_STEP_TOKENS} of each.")
+    if len(pools) != config.num_layers:
+        raise UsageError(f"The pool has {len(pools)} layers, not {config.num_layers}; use this backend's new_cache().")
+    num_tokens, num_sequences, num_logits = batch.tokens.numel(), len(batch.grid), batch.logits_indices.numel()
+    if not (0 < num_tokens <= MAX_STEP_TOKENS and 0 < num_logits <= MAX_STEP_TOKENS):
+        raise UsageError(
+            f"A step has {num_tokens} tokens and needs logits for {num_logits}; pass 1 to {MAX_STEP_TOKENS} of each."
+        )
 
-    def require(name: str, tensor: Tensor, size: tuple[int, ...], dtype: torch.dtype) -> None:
-        if tensor.shape != size or tensor.dtype != dtype or tensor.device != device or not tensor.is_contiguous():
-            raise UsageError(f"{name} would be misread; pass a contiguous {dtype} tensor of shape {size} on {device}.")
+    def require(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device or not tensor.is_contiguous():
+            raise UsageError(f"{name} would be misread; pass a contiguous {dtype} tensor of shape {shape} on {device}.")
 
-    pool_size = (2, shape.kv_heads, pool[0].shape[-2], shape.head_dim)
-    for layer in pool:
-        require("The pool", layer, pool_size, dtype)
-    sizes = {"grid": (rows, batch.grid.shape[-1]), "tables": (rows, batch.tables.shape[-1]), "picks": (picks,)}
+    pool_shape = (2, config.num_kv_heads, pools[0].shape[-2], config.head_dim)
+    for pool in pools:
+        require("The pool", pool, pool_shape, dtype)
+    shapes = {
+        "grid": (num_sequences, batch.grid.shape[-1]),
+        "tables": (num_sequences, batch.tables.shape[-1]),
+        "logits_indices": (num_logits,),
+    }
     for name, tensor in zip(Batch._fields, batch, strict=True):
-        require(name, tensor, sizes.get(name, (tokens,)), torch.int64)
+        require(name, tensor, shapes.get(name, (num_tokens,)), torch.int64)
 
 
 def load_package(
@@ -90,21 +109,10 @@ def load_package(
     manifest.require_whole(path)
 
     with explaining_failures(str(path)):
-        configs = AutoConfig.from_pretrained(path), GenerationConfig.from_pretrained(path)
+        config, generation_config = AutoConfig.from_pretrained(path), GenerationConfig.from_pretrained(path)
+        manifest.require_agrees_with(config, path)
         if manifest.native_library:
             load_library(path / manifest.native_library)
-        try:
-            step = PackagedStep(path, manifest.shape, chosen, chosen_dtype)
-        except RuntimeError as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise UsageError(f"torch can't load {path / STEP_FILE} ({reason}); copy or export it again.") from error
+        step = PackagedStep(path, manifest, chosen, chosen_dtype)
     graph_step = step if chosen.type == "cuda" else None
-    return FastBackend(
-        step,
-        manifest.shape,
-        step.device,
-        chosen_dtype,
-        *configs,
-        context_length=manifest.max_length,
-        graph_step=graph_step,
-    )
+    return FastBackend(step, config, generation_config, max_length=manifest.max_length, graph_step=graph_step)

@@ -10,7 +10,6 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from helpers.axes import Float, Int
 from helpers.decoding.backend import Backend
-from helpers.decoding.prefix import reusable_prefix
 from helpers.errors import UsageError
 
 REFUSED_OPTIONS = (
@@ -29,14 +28,9 @@ class CachedRows:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.cache = backend.new_cache()
-        self.tokens: list[list[int]] = []
 
     def next_logits(self, rows: list[list[int]]) -> Float[Tensor, "batch 1 vocab"]:
-        feeds = {}
-        for row, (old, new) in enumerate(zip(self.tokens or [[] for _ in rows], rows, strict=True)):
-            shared = len(old) if new[:-1] == old else reusable_prefix(old, new)
-            feeds[row] = new[self.backend.crop(self.cache, row, shared) :]
-        self.tokens = rows
+        feeds = {row: tokens[self.cache.reuse_prefix(row, tokens) :] for row, tokens in enumerate(rows)}
         return self.backend.forward(self.cache, feeds)
 
 
@@ -63,6 +57,12 @@ class BackendForCausalLM(PreTrainedModel, GenerationMixin):
             if kwargs.get(name) is not None:
                 raise UsageError(f"This model reads token ids and keeps its own cache; leave {name} out.")
         return super().generate(*args, cached_rows=CachedRows(self.backend), **kwargs)
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
+        raise UsageError(
+            "The fast decoder's weights are not in transformers' format, so it can't be saved as a checkpoint; "
+            "load the model without fast=True and save that, or make a package with helpers.export."
+        )
 
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, cached_rows: Any = None, **kwargs: Any

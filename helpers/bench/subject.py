@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 
-from helpers.backends.fast import FastBackend
+from helpers.backends.fast.backend import FastBackend
 from helpers.bench.random_models import RANDOM_MODELS, random_model, save_random_model, word_tokenizer
 from helpers.bench.timing import seconds
 from helpers.decoding.padding import left_pad

@@ -7,8 +7,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from helpers.backends.fast.native import pick_ops
-from helpers.backends.fast.ops import Projection
+from helpers.backends.fast.linear import Linear
+from helpers.backends.fast.ops.choosing import pick_ops
 
 
 class NarrowLinear(nn.Module):
@@ -17,14 +17,14 @@ class NarrowLinear(nn.Module):
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
         self.weight = linear.weight  # Shared with the original, and never multiplied by.
-        self.ops = pick_ops(linear.weight.device, linear.weight.dtype)
+        ops = pick_ops(linear.weight.device, linear.weight.dtype)
         forms = (linear.weight.detach().to(dtype) for dtype in (torch.bfloat16, torch.float16, torch.float32))
         narrow = next(form for form in forms if torch.equal(form.float(), linear.weight))
-        arranged = self.ops.arrange(narrow, torch.float32).contiguous()
-        self.projection = Projection(linear.out_features, arranged, bias=linear.bias)
+        packed = ops.pack(narrow.to(ops.storage_dtype(narrow.dtype, torch.float32))).contiguous()
+        self.linear = Linear(ops, linear.out_features, packed, linear.bias)
 
     def forward(self, x: Float[Tensor, "*batch in"]) -> Float[Tensor, "*batch out"]:
-        return self.ops.linear(x.reshape(-1, x.shape[-1]).contiguous(), self.projection).view(*x.shape[:-1], -1)
+        return self.linear(x.reshape(-1, x.shape[-1]).contiguous()).view(*x.shape[:-1], -1)
 
 
 def with_narrow_weights(model: Any) -> Any:

@@ -27,8 +27,9 @@ def tiny_model(architecture: str = "llama", vocab_size: int = VOCAB, seed: int =
         "tie_word_embeddings": False,  # Tied random weights only ever repeat the last token.
         "bos_token_id": None,
         "eos_token_id": None,
+        "pad_token_id": None,
     }
-    config = AutoConfig.for_model(architecture, **(settings | ARCHITECTURES[architecture] | overrides))
+    config = AutoConfig.for_model(architecture, **(settings | ARCHITECTURES.get(architecture, _LLAMA_LIKE) | overrides))
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
         generator = torch.Generator().manual_seed(seed)

@@ -58,7 +58,7 @@ class Backend(Protocol[Cache]):
     """How many tokens of ended sequences to keep for later requests. 0 keeps none."""
 
     def new_cache(self) -> Cache:
-        """Make a cache that holds no sequences. Its memory is released when the caller drops it."""
+        """Make a cache that holds no sequences. Dropping the cache frees its sequences."""
 
     def forward(
         self, cache: Cache, feeds: Mapping[int, Sequence[int]], last: int = 1

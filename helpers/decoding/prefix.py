@@ -9,6 +9,8 @@ def reusable_prefix(cached: Sequence[int], prompt: Sequence[int]) -> int:
     The prompt's last token is always computed: the cache holds keys and values, and the reply starts from logits.
     """
     limit = min(len(cached), len(prompt) - 1)
+    if cached[:limit] == prompt[:limit]:  # The usual case, and far quicker than the loop.
+        return max(limit, 0)
     return next((index for index in range(limit) if cached[index] != prompt[index]), limit)
 
 

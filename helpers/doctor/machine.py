@@ -103,7 +103,7 @@ def _memory() -> Finding:
 def _compiler() -> Finding:
     """Compile a line, since macOS has a `clang++` even when no compiler is installed."""
     try:
-        from helpers.backends.fast.build import find_compiler
+        from helpers.backends.fast.ops.build import find_compiler
 
         compiler = find_compiler()
         with TemporaryDirectory() as folder:

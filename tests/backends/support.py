@@ -1,8 +1,10 @@
 """Tiny models of each family, and checks that every form of our decoder must pass against transformers."""
 
+from copy import deepcopy
+
 import torch
 
-from helpers.backends.fast import FastBackend
+from helpers.backends.fast.backend import FastBackend
 from helpers.course.tiny import tiny_model
 
 CPU = torch.device("cpu")
@@ -15,6 +17,28 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 32,
 }
 YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 64}
+GEMMA3 = {
+    "head_dim": 16,
+    "query_pre_attn_scalar": 5,
+    "sliding_window": 6,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "linear", "rope_theta": 10000.0, "factor": 8.0},
+    },
+}
+SHORT_CONTEXT = 36
+PHI4 = {
+    "original_max_position_embeddings": SHORT_CONTEXT,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "rope_theta": 10000.0,
+        "partial_rotary_factor": 0.75,
+        "original_max_position_embeddings": SHORT_CONTEXT,
+        "short_factor": [1.0, 1.1, 1.2],
+        "long_factor": [2.0, 4.0, 8.0],
+    },
+}
 VARIANTS = {
     "llama2": ("llama", {"num_key_value_heads": 4}),
     "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True}),
@@ -23,12 +47,20 @@ VARIANTS = {
     "mistral": ("mistral", {}),
     "qwen2": ("qwen2", {"rope_parameters": YARN}),
     "qwen2 window": ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
+    "qwen3 yarn": ("qwen3", {"head_dim": 8, "rope_parameters": YARN, "attention_bias": True}),
+    "gemma3": ("gemma3_text", GEMMA3),
+    "gemma3 capped": ("gemma3_text", GEMMA3 | {"final_logit_softcapping": 3.0, "tie_word_embeddings": True}),
+    "phi3": ("phi3", {"sliding_window": 9}),
+    "phi4": ("phi3", PHI4),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
+    "smollm3 window": ("smollm3", {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 6}),
 }
 
 
-def variant(name, **overrides):
+def variant(name, vocab_size=50, **overrides):
     architecture, settings = VARIANTS[name]
-    return tiny_model(architecture, 50, **(settings | overrides))
+    return tiny_model(architecture, vocab_size, **deepcopy(settings | overrides))
 
 
 def fast(model, quant=None):
@@ -52,7 +84,7 @@ def assert_rows_come_and_go(backend, model, atol=1e-3):
     steps = [{0: 1}, {0: 2, 7: 37}, {7: 1, 0: 1}, {3: 16, 7: 1, 0: 20}, {0: 1, 3: 1, 7: 1}, {3: 1, 9: 50}, {9: 1}]
     for number, sizes in enumerate(steps):
         if number == 5:
-            backend.free(cache, 7)
+            cache.free(7)
         feeds = {row: random_tokens(size, 10 * number + row) for row, size in sizes.items()}
         for row, logits in zip(feeds, backend.forward(cache, feeds), strict=True):
             held[row] = held.get(row, []) + feeds[row]

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 import helpers
-from helpers.backends.fast import FastBackend
+from helpers.backends.fast.backend import FastBackend
 from helpers.backends.fast.batch import MAX_STEP_TOKENS
-from helpers.backends.fast.ops import quantize, widen
 from helpers.course.tiny import tiny_model
+from helpers.quant.w8 import dequantize, quantize
 from tests.backends.support import CPU, VARIANTS, assert_logits, assert_rows_come_and_go, fast, random_tokens, variant
 from tests.support import save_tiny, user
 
@@ -40,8 +40,8 @@ def test_crop_undoes_an_interrupted_forward(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(backend, "step", interrupted)
         backend.forward(cache, {0: random_tokens(60, seed=1), 1: [1, 2]})
-    assert (backend.crop(cache, 0, 99), backend.crop(cache, 1, 99), backend.crop(cache, 0, 13)) == (20, 0, 13)
-    assert len(cache.blocks.allocator.holders) == 1
+    assert (cache.crop(0, 99), cache.crop(1, 99), cache.crop(0, 13)) == (20, 0, 13)
+    assert len(backend.store.allocator.ref_counts) == 1
     assert_logits(backend.forward(cache, {0: tokens[13:]})[0], model, tokens)
 
 
@@ -54,34 +54,17 @@ def test_caches_are_independent():
     assert_logits(backend.forward(first, {0: [8]})[0], model, [1, 2, 3, 8])
 
 
-def test_rows_can_share_blocks():
-    model = variant("llama2")
-    backend, tokens = fast(model), random_tokens(40)
-    cache = backend.new_cache()
-    backend.forward(cache, {0: tokens})
-    cache.blocks.share(1, 0, 32)
-    assert backend.crop(cache, 1, 20) == 16
-    assert_logits(backend.forward(cache, {1: [7] * 60})[0], model, tokens[:16] + [7] * 60)
-    assert_logits(backend.forward(cache, {0: [3]})[0], model, [*tokens, 3])
-
-
-def test_memory_follows_the_tokens():
-    backend = fast(variant("llama2", max_position_embeddings=131072))
-    cache, block_bytes = backend.new_cache(), 16 * 2 * 2 * 32 * 4
-    for blocks in range(1, 20):
-        backend.forward(cache, {0: [1] * 16})
-        assert blocks * block_bytes <= cache.nbytes() <= 2 * blocks * block_bytes
-    backend.crop(cache, 0, 32)
-    assert cache.nbytes() <= 4 * block_bytes
-    backend.free(cache, 0)
-    assert cache.nbytes() == 0
+def test_a_cache_of_another_model_is_refused():
+    first, second = fast(variant("llama2")), fast(variant("llama2", seed=1))
+    with pytest.raises(helpers.UsageError, match="another model"):
+        first.forward(second.new_cache(), {0: [1]})
 
 
 @pytest.mark.parametrize(
     ("feeds", "last", "message"),
     [
-        ({}, 1, "feed each row"),
-        ({0: []}, 1, "feed each row"),
+        ({}, 1, "feed each sequence"),
+        ({0: []}, 1, "feed each sequence"),
         ({0: [1, 2]}, 3, "last 3"),
         ({0: [1]}, 0, "last is 0"),
         ({0: [50]}, 1, "outside 0 to 49"),
@@ -100,6 +83,8 @@ def test_bad_feeds_are_refused(feeds, last, message):
     [
         ("gpt2", {}, None, "not the gpt2 architecture"),
         ("llama", {"hidden_act": "gelu"}, None, "gelu"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, None, "bidirectional"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, None, "soft-capped"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, None, "dynamic"),
         ("llama", {}, "nf4", "w8"),
     ],
@@ -109,24 +94,25 @@ def test_other_models_are_refused_by_name(architecture, settings, quant, message
         fast(tiny_model(architecture, **settings), quant)
 
 
-@pytest.mark.parametrize("name", ["llama3", "odd"])
+@pytest.mark.parametrize("name", ["llama3", "odd", "gemma3 capped", "phi4"])
 def test_w8_equals_transformers_on_the_rounded_weights(name):
     model = variant(name)
     backend = fast(model, "w8")
     for linear in model.modules():
         if isinstance(linear, torch.nn.Linear):
-            rounded = widen(*quantize(linear.weight.data), torch.float32)
+            rounded = dequantize(*quantize(linear.weight.data))
             assert 0 < (rounded - linear.weight).abs().max() <= linear.weight.abs().max() / 250
             linear.weight.data.copy_(rounded)
     assert_rows_come_and_go(backend, model)
 
 
 def test_zero_weights_quantize_to_zero():
-    assert not widen(*quantize(torch.zeros(2, 40)), torch.float32).any()
+    assert not dequantize(*quantize(torch.zeros(2, 40))).any()
 
 
-def test_bfloat16_stays_near():
-    model = variant("qwen2")
+@pytest.mark.parametrize("name", ["qwen2", "gemma3"])
+def test_bfloat16_stays_near(name):
+    model = variant(name)
     assert_rows_come_and_go(FastBackend.from_transformers(model, CPU, torch.bfloat16), model, atol=0.8)
 
 

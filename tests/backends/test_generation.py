@@ -60,3 +60,9 @@ def test_a_plain_call_gives_every_position(models):
 def test_what_needs_a_transformers_cache_is_refused(models, option):
     with pytest.raises(helpers.UsageError, match=f"leave {option} out"):
         models[0].generate(torch.tensor([[1]]), **{option: 3})
+
+
+def test_it_cannot_be_saved_as_a_checkpoint(models, tmp_path):
+    with pytest.raises(helpers.UsageError, match="without fast=True"):
+        models[0].save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from helpers.decoding.loop import decode
 
 import helpers
 from helpers.backends.hf import TransformersBackend
 from helpers.course.tiny import ARCHITECTURES, tiny_model
-from helpers.decoding.loop import decode
 from helpers.decoding.request import Request
 from tests.backends.support import assert_logits, random_tokens
 

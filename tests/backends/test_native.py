@@ -1,16 +1,20 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import helpers
-from helpers.backends.fast import FastBackend, build, native
-from helpers.backends.fast.batch import Run, make_batch
-from helpers.backends.fast.ops import Projection, TorchOps, quantize
+from helpers.backends.fast.backend import FastBackend
+from helpers.backends.fast.batch import Chunk, make_batch
+from helpers.backends.fast.model import Layer
+from helpers.backends.fast.ops import build, choosing, native
+from helpers.backends.fast.ops.torch_ops import TorchOps
+from helpers.quant import w8
 from helpers.quant.damage import held_out_text, mean_kl
-from tests.backends.support import CPU, VARIANTS, assert_logits, assert_rows_come_and_go, fast, variant
+from tests.backends.support import CPU, VARIANTS, assert_logits, assert_rows_come_and_go, fast, random_tokens, variant
 from tests.support import SMOL, solo_generate, user
 
 slow = pytest.mark.slow
@@ -33,9 +37,9 @@ def threads(request):
 def first_use(monkeypatch, tmp_path):
     monkeypatch.setenv("DECODELAB_CACHE", str(tmp_path))
     monkeypatch.setenv("DECODELAB_NATIVE", "1")
-    native._native_if_possible.cache_clear()
+    choosing._native_if_possible.cache_clear()
     yield
-    native._native_if_possible.cache_clear()
+    choosing._native_if_possible.cache_clear()
 
 
 @pytest.mark.parametrize(("compiler", "message"), [("no-such-c++", "no C++ compiler"), ("false", "could not build")])
@@ -69,15 +73,17 @@ def test_a_build_is_keyed_by_source_torch_and_instruction_set(monkeypatch, tmp_p
 def test_linear_equals_torch(ops, threads, stored, outputs, inputs):
     torch.manual_seed(0)
     weight = torch.randn(outputs, inputs)
-    weight, scales = quantize(weight) if stored == torch.int8 else (weight.to(stored), None)
-    arranged = [None if part is None else ops.arrange(part, torch.float32).contiguous() for part in (weight, scales)]
+    stored_parts = w8.quantize(weight) if stored == torch.int8 else [weight.to(stored)]
+    packed = [ops.pack(part).contiguous() for part in stored_parts]
     for rows in [*range(1, 10), 16, 17, 65, native.DIRECT_ROWS + 1]:
-        fused = rows % 2 == 1
-        x = torch.randn(rows, 2 * inputs if fused else inputs)
-        extras = (torch.randn(outputs), torch.randn(inputs), 1e-5) if fused or rows == 4 else ()
-        residual = torch.randn(rows, outputs) if fused else None
-        expected = TorchOps().linear(x, Projection(outputs, weight, scales, *extras), fused, residual)
-        actual = ops.linear(x, Projection(outputs, *arranged, *extras), fused, residual)
+        x = torch.randn(rows, inputs)
+        bias = torch.randn(outputs) if rows % 2 else None
+        if stored == torch.int8:
+            expected = TorchOps().int8_linear(x, *stored_parts, bias, outputs)
+            actual = ops.int8_linear(x, *packed, bias, outputs)
+        else:
+            expected = TorchOps().linear(x, stored_parts[0].float(), bias, outputs)
+            actual = ops.linear(x, *packed, bias, outputs)
         torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
 
@@ -87,40 +93,66 @@ def test_linear_equals_torch(ops, threads, stored, outputs, inputs):
 def test_attention_equals_torch(ops, threads, group, kv_heads, head_dim, window):
     torch.manual_seed(0)
     pools = torch.zeros(2, 2, kv_heads, 6 * 16, head_dim)
-    for runs in (
-        [Run([0] * 35, 0, [4, 0, 2], 1), Run([0], 0, [5], 1)],
-        [Run([0] * 17, 1, [5, 1], 1), Run([0], 35, [4, 0, 2], 1)],
+    for chunks in (
+        [Chunk([0] * 35, 0, [4, 0, 2], 1), Chunk([0], 0, [5], 1)],
+        [Chunk([0] * 17, 1, [5, 1], 1), Chunk([0], 35, [4, 0, 2], 1)],
     ):
-        batch = make_batch(runs)
-        qkv = torch.randn(len(batch.tokens), (group + 2) * kv_heads * head_dim)
-        angles = 6 * torch.rand(len(qkv), head_dim // 2)
-        actual, expected = (
-            each.attention(qkv, pool, batch, (angles.cos(), angles.sin()), window)
-            for each, pool in zip((ops, TorchOps()), pools, strict=True)
-        )
+        batch = make_batch(chunks)
+        q, k, v = (torch.randn(len(batch.tokens), heads, head_dim) for heads in (group * kv_heads, kv_heads, kv_heads))
+        actual = ops.attend(q, k, v, pools[0], batch, window, 0.1)
+        expected = TorchOps().attend(q, k, v, pools[1], batch, window, 0.1)
         torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-4)
 
 
 @slow
 def test_the_ops_refuse_what_they_would_misread(ops):
-    layer = Projection(32, torch.zeros(1, 4, 32))
     for x in (torch.zeros(2, 5), torch.zeros(4, 2).T, torch.zeros(2, 4).double()):
         with pytest.raises(RuntimeError, match="x must be"):
-            ops.linear(x, layer)
-    rotation, beyond = (torch.ones(1, 1), torch.zeros(1, 1)), make_batch([Run([0], 0, [1], 1)])
+            ops.linear(x, torch.zeros(1, 4, 32), None, 32)
+    head, beyond = torch.zeros(1, 1, 2), make_batch([Chunk([0], 0, [1], 1)])
     with pytest.raises(RuntimeError, match="slots must be"):
-        ops.attention(torch.zeros(1, 6), torch.zeros(2, 1, 16, 2), beyond, rotation, 0)
+        ops.attend(head, head, head, torch.zeros(2, 1, 16, 2), beyond, 0, 1.0)
 
 
 @slow
 @pytest.mark.parametrize("name", VARIANTS)
-def test_logits_match_transformers(name):
+@pytest.mark.parametrize("fused", [True, False])
+def test_logits_match_transformers(name, fused):
     model = variant(name).bfloat16()
     backend = fast(model)
-    assert backend.step.__self__.head.weight.dtype == torch.bfloat16
+    assert backend.model.head.weight.dtype == torch.bfloat16
+    assert backend.model.run_layer is not Layer.forward
+    if not fused:
+        backend.model.run_layer = Layer.forward
     reference = variant(name)
     reference.load_state_dict(model.state_dict())
     assert_rows_come_and_go(backend, reference)
+
+
+@slow
+@pytest.mark.parametrize("name", ["odd", "gemma3"])
+def test_the_fused_layer_equals_the_definition_in_w8_and_on_a_long_prompt(name, monkeypatch):
+    model, feeds = variant(name), {0: random_tokens(native.DIRECT_ROWS + 1), 1: [3]}
+    fused = fast(model, "w8")
+    monkeypatch.setenv("DECODELAB_NATIVE", "0")
+    plain = fast(model, "w8")
+    actual, expected = (backend.forward(backend.new_cache(), feeds) for backend in (fused, plain))
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:5], lambda data: bytes(len(data))])
+def test_a_damaged_build_is_made_again(first_use, monkeypatch, damage):
+    def compiler(command, **_):
+        builds.append(Path(command[-1]).write_bytes(b"machine code"))
+        return subprocess.CompletedProcess(command, 0)
+
+    builds = []
+    monkeypatch.setenv("CXX", sys.executable)
+    monkeypatch.setattr(build.subprocess, "run", compiler)
+    path = build.build_library()
+    assert (build.build_library(), len(builds)) == (path, 1)
+    path.write_bytes(damage(path.read_bytes()))
+    assert (build.build_library().read_bytes(), len(builds)) == (b"machine code", 2)
 
 
 @slow
@@ -147,6 +179,8 @@ def test_smollm2_loses_nothing_by_default_and_little_in_w8():
         assert list(reply.token_ids) == solo_generate(model, ids, 24, theirs.backend.end_ids)
 
     ids = theirs.tokenizer.encode(held_out_text())[:512]
-    w8 = FastBackend.from_transformers(model, CPU, torch.float32, "w8")
-    expected, actual = (backend.forward(backend.new_cache(), {0: ids}, len(ids)) for backend in (theirs.backend, w8))
+    narrow = FastBackend.from_transformers(model, CPU, torch.float32, "w8")
+    expected, actual = (
+        backend.forward(backend.new_cache(), {0: ids}, len(ids)) for backend in (theirs.backend, narrow)
+    )
     assert 0 < mean_kl(expected, actual) < 0.002

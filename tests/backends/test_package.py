@@ -8,23 +8,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 import helpers
 from helpers.aot import exporting
 from helpers.aot.compiling import trace_step
-from helpers.aot.manifest import Machine, Manifest
+from helpers.aot.manifest import Manifest
 from helpers.aot.package import check_inputs
-from helpers.backends.fast.batch import Run, make_batch
-from helpers.backends.fast.convert import convert
-from helpers.backends.fast.decoder import Shape, empty_pool
-from helpers.backends.fast.ops import TorchOps
+from helpers.backends.fast.batch import Chunk, make_batch
+from helpers.backends.fast.kv import Pool
+from helpers.course.tiny import plain_tokenizer
 from helpers.decoding.padding import left_pad
 from tests.backends.support import CPU, assert_logits, assert_rows_come_and_go, fast, random_tokens, variant
 from tests.support import SMOL, save_tiny, user
 
 slow = pytest.mark.slow
-SHAPE = Shape(vocab_size=50, dim=8, mlp_dim=8, heads=2, kv_heads=1, head_dim=4, eps=1e-5, rope_scale=1, windows=(0, 0))
 ROOT = Path(helpers.__file__).parents[1]
 
 
@@ -43,31 +40,82 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture
 def described(tmp_path, checkpoint):
-    """A package's manifest and configuration, beside a step that is only a few stray bytes."""
+    """A package's manifest, weights and configuration, beside a step that is only a few stray bytes."""
     shutil.copytree(checkpoint, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "model.safetensors").rename(tmp_path / "weights.safetensors")
     (tmp_path / "step.pt2").write_bytes(b"step")
-    Manifest(Machine.current(CPU), "cpu", "float32", None, 64, SHAPE, None, {"step.pt2": 4}).write(tmp_path)
+    exporting._save(helpers.load(checkpoint, fast=True, device="cpu").backend.model, tmp_path, None, 64)
     return tmp_path
+
+
+def zero_second_half(file):
+    data = file.read_bytes()
+    file.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+
+
+def as_format_1(folder):
+    fields = json.loads((folder / "manifest.json").read_text())
+    model = fields.pop("model")
+    names = {"heads": "num_heads", "kv_heads": "num_kv_heads", "eps": "norm_eps"}
+    shape = {name: model[name] for name in ("vocab_size", "dim", "mlp_dim", "head_dim", "windows")}
+    fields |= {
+        "format_version": 1,
+        "shape": shape | {old: model[new] for old, new in names.items()} | {"rope_scale": 1},
+    }
+    del fields["checksums"]
+    (folder / "manifest.json").write_text(json.dumps(fields))
+
+
+@pytest.mark.parametrize("name", ["step.pt2", "weights.safetensors"])
+def test_a_file_of_the_right_size_that_is_half_zeros_is_refused(described, name):
+    zero_second_half(described / name)
+    with pytest.raises(helpers.UsageError, match=f"{name} is damaged"):
+        helpers.load(described)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "manifest.json"])
+@pytest.mark.parametrize("text", ["", "{}", "[]"])
+def test_a_damaged_small_file_is_refused(described, name, text, monkeypatch):
+    monkeypatch.setattr("helpers.aot.package.AOTIModelPackageLoader", lambda *_: None)
+    helpers.load(described)
+    (described / name).write_text(text)
+    with pytest.raises(helpers.UsageError):
+        helpers.load(described)
+
+
+def test_damage_in_format_1_is_found_without_checksums(described):
+    with zipfile.ZipFile(described / "step.pt2", "w") as archive:
+        archive.writestr("model.so", b"machine code")
+    as_format_1(described)
+    fields = json.loads((described / "manifest.json").read_text())
+    fields["files"]["step.pt2"] = (described / "step.pt2").stat().st_size
+    (described / "manifest.json").write_text(json.dumps(fields))
+
+    zero_second_half(described / "weights.safetensors")
+    with pytest.warns(UserWarning, match="only zeros"), pytest.raises(helpers.UsageError, match="torch can't load"):
+        helpers.load(described)
+    (described / "step.pt2").write_bytes((described / "step.pt2").read_bytes().replace(b"machine", b"mach\0ne"))
+    with pytest.raises(helpers.UsageError, match=r"step\.pt2 is damaged"):
+        helpers.load(described)
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 2}, "package format 2"),
-        ({"shape": None}, "not a manifest"),
+        ({"format_version": 3}, "package format 3"),
+        ({"model": None}, "not a manifest"),
         ({"torch_version": "2.1.0"}, "compiled with torch 2.1.0"),
         ({"platform": "darwin-ppc"}, "compiled for darwin-ppc"),
         ({"cpu_features": ["avx1024"]}, "CPU with avx1024"),
         ({"gpu": "sm_90 with CUDA 13.0"}, "sm_90"),
         ({"files": {"step.pt2": 5}}, "not 5 bytes long"),
         ({"files": {"gone.so": 5}}, "gone.so is missing"),
+        ({"windows": [0]}, "different models"),
         ({}, "torch can't load"),
     ],
 )
 def test_a_package_that_cannot_run_here_is_refused(described, changes, message):
     fields = json.loads((described / "manifest.json").read_text())
-    (fields["machine"] if changes.keys() <= fields["machine"].keys() else fields).update(changes)
+    next(part for part in (fields["machine"], fields["model"], fields) if changes.keys() <= part.keys()).update(changes)
     (described / "manifest.json").write_text(json.dumps(fields), encoding="utf-8-sig")
     with pytest.raises(helpers.UsageError, match=message):
         helpers.load(described)
@@ -80,18 +128,20 @@ def test_options_are_fixed_at_export(described, option):
 
 
 def test_inputs_are_guarded_before_the_call():
-    pool, batch = empty_pool(SHAPE, 32, torch.float32, CPU), make_batch([Run([1, 2], 0, [0], 1), Run([3], 0, [1], 1)])
-    check_inputs(pool, batch, SHAPE, torch.float32, CPU)
+    config = fast(variant("llama2")).model.config
+    pool = Pool.empty(config, 2, torch.float32, CPU).layers
+    batch = make_batch([Chunk([1, 2], 0, [0], 1), Chunk([3], 0, [1], 1)])
+    check_inputs(pool, batch, config, torch.float32, CPU)
     for bad_pool, changes in [
         (pool[:1], {}),
         ([pool[0], pool[1].double()], {}),
         (pool, {"tokens": torch.arange(6)[::2]}),
         (pool, {"positions": batch.positions.int()}),
         (pool, {"tables": batch.tables[:1]}),
-        (pool, {"picks": batch.picks[:0]}),
+        (pool, {"logits_indices": batch.logits_indices[:0]}),
     ]:
         with pytest.raises(helpers.UsageError):
-            check_inputs(bad_pool, batch._replace(**changes), SHAPE, torch.float32, CPU)
+            check_inputs(bad_pool, batch._replace(**changes), config, torch.float32, CPU)
 
 
 def test_a_missing_compiler_is_named_first(monkeypatch, tmp_path):
@@ -123,16 +173,21 @@ def test_an_interrupted_export_leaves_nothing(checkpoint, tmp_path, monkeypatch)
 
 
 def test_a_step_that_compiled_wrongly_is_caught():
-    decoder = convert(variant("llama2"), TorchOps(), CPU, torch.float32)
+    decoder = fast(variant("llama2")).model
     exporting._verify(fast(variant("llama2")), decoder)
     with pytest.raises(helpers.UsageError, match="no package was written"):
         exporting._verify(fast(variant("llama2", rms_norm_eps=0.1)), decoder)
 
 
 @slow
-def test_the_traced_step_takes_every_size():
-    model = variant("mistral")
-    decoder, backend = convert(model, TorchOps(), CPU, torch.float32), fast(model)
+@pytest.mark.parametrize(
+    ("name", "native"), [("mistral", "0"), ("phi4", "0"), ("phi4", "1"), ("qwen3", "1"), ("smollm3", "1")]
+)
+def test_the_traced_step_takes_every_size(name, native, monkeypatch):
+    monkeypatch.setenv("DECODELAB_NATIVE", native)
+    model = variant(name)
+    backend = fast(model)
+    decoder = backend.model
     traced, weights = trace_step(decoder, 256).module(), [tensor for _, tensor in sorted(decoder.weights.items())]
     backend.step = lambda pool, batch: traced(weights, pool, list(batch))
     assert_rows_come_and_go(backend, model)
@@ -142,15 +197,18 @@ def test_the_traced_step_takes_every_size():
 @pytest.mark.parametrize(
     ("device", "native"), [("cpu", "1"), ("cpu", "0"), pytest.param("cuda", "0", marks=pytest.mark.gpu)]
 )
-def test_a_package_matches_transformers(checkpoint, tmp_path, monkeypatch, device, native):
+def test_a_package_matches_transformers(tmp_path, monkeypatch, device, native):
+    """Gemma 3 uses nearly every option of the model."""
     monkeypatch.setenv("DECODELAB_NATIVE", native)
-    out = helpers.export(checkpoint, tmp_path / "my package", device=device, dtype="float32", max_length=1024)
+    model = variant("gemma3", max_position_embeddings=2048)
+    options = {"device": device, "dtype": "float32", "max_length": 1024, "tokenizer": plain_tokenizer()}
+    out = helpers.export(model, tmp_path / "my package", **options)
     assert (Manifest.read(out).native_library is not None) == (native == "1")
     if device == "cpu":  # The loops take their thread count from the process that runs them.
         with zipfile.ZipFile(out / "step.pt2") as archive:
             source = b"".join(archive.read(name) for name in archive.namelist() if name.endswith(".cpp"))
         assert b"#pragma omp parallel\n" in source and b"parallel num_threads(" not in source
-    lm, model = helpers.load(out), AutoModelForCausalLM.from_pretrained(checkpoint)
+    lm = helpers.load(out)
     backend = lm.backend
     assert_rows_come_and_go(backend, model, atol=5e-3)
     for length in (1, 2, 512, 513, 1024):

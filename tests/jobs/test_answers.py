@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from helpers import UsageError
-from helpers.backends.fast import FastBackend
+from helpers.backends.fast.backend import FastBackend
 from helpers.backends.hf import TransformersBackend
 from helpers.jobs import rows as rows_module
 from tests.jobs.support import as_rows, expected_rows, read_rows, write_rows

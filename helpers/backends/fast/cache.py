@@ -1,87 +1,160 @@
-"""The pool's memory, which grows and shrinks with the tokens that it holds."""
+"""One caller's sequences in the KV store: their tokens and their block tables. There are no tensors here.
 
+Each method changes things in such an order that Ctrl-C can leak a block, but can't leave a wrong block findable.
+"""
+
+import weakref
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-import torch
-from torch import Tensor
-
-from helpers.axes import Float
-from helpers.backends.fast.blocks import BLOCK_SIZE, BlockTables
+from helpers.backends.fast.batch import Chunk
+from helpers.backends.fast.blocks import BLOCK_SIZE, blocks_needed
+from helpers.backends.fast.kv import KVStore
+from helpers.backends.fast.prefix_cache import hash_block
 from helpers.decoding.prefix import reusable_prefix
-
-LayerPool = Float[Tensor, "2 kv_head slot head_dim"]
-"""One layer's keys, then its values."""
 
 
 @dataclass
-class Pool:
-    layers: list[LayerPool]
-    graphs: dict[tuple[int, int], Any] = field(default_factory=dict)
-    """CUDA graphs, which hold the addresses of these very tensors."""
+class CachedSequence:
+    tokens: list[int] = field(default_factory=list)
+    """The tokens whose keys and values are in the pool."""
+    table: list[int] = field(default_factory=list)
+    hashes: list[bytes] = field(default_factory=list)
+    """One for each full block."""
+    is_long: bool = False
+    """Whether the keys were turned with LongRoPE's frequencies for long sequences."""
+    num_reused: int = 0
 
-    @property
-    def capacity(self) -> int:
-        return self.layers[0].shape[2] // BLOCK_SIZE
-
-    def moved(self, capacity: int, blocks: list[int]) -> "Pool":
-        """Make a pool of another size that starts with copies of `blocks`."""
-        index = torch.tensor(blocks, dtype=torch.int64).to(self.layers[0].device, non_blocking=True)
-        layers = []
-        for old in self.layers:
-            _, kv_heads, _, head_dim = old.shape
-            # Zeros, because a masked slot is multiplied by 0, and that would not get rid of a stray NaN.
-            new = old.new_zeros(2, kv_heads, capacity * BLOCK_SIZE, head_dim)
-            kept = old.unflatten(2, (-1, BLOCK_SIZE)).index_select(2, index)
-            new[:, :, : len(blocks) * BLOCK_SIZE] = kept.flatten(2, 3)
-            layers.append(new)
-        return Pool(layers)
+    def next_hash(self, tokens: Sequence[int]) -> bytes:
+        """Hash the first block of `tokens` that has no hash yet."""
+        start = len(self.hashes) * BLOCK_SIZE
+        parent_hash = self.hashes[-1] if self.hashes else bytes([self.is_long])
+        return hash_block(parent_hash, tokens[start : start + BLOCK_SIZE])
 
 
 class PagedCache:
-    """A pool and its bookkeeping. It takes at most twice the blocks in use, or `floor` blocks if that is more."""
+    """The `KVCache` of the fast backend. `decoding/backend.py` describes its first five methods."""
 
-    def __init__(self, pool: Pool, limit: int, floor: int = 0) -> None:
-        self.pool = pool
-        self.blocks = BlockTables(pool.capacity)
-        self.limit, self.floor = limit, floor
-        self.tokens: dict[int, list[int]] = {}
-        self.reused: dict[int, int] = {}
+    def __init__(self, store: KVStore, short_context: int | None = None) -> None:
+        self.store = store
+        self.short_context = short_context
+        self.sequences: dict[int, CachedSequence] = defaultdict(CachedSequence)
+        weakref.finalize(self, _abandon, store, self.sequences)
 
     def reuse_prefix(self, sequence: int, tokens: Sequence[int]) -> int:
-        self.reused[sequence] = self.crop(sequence, reusable_prefix(self.tokens.get(sequence, []), tokens))
-        return self.reused[sequence]
+        with self.store.lock:
+            cached = self.sequences[sequence]
+            self._choose_frequencies(cached, len(tokens))
+            self._crop(cached, reusable_prefix(cached.tokens, tokens))
+            num_full_blocks = (len(tokens) - 1) // BLOCK_SIZE
+            while len(cached.hashes) < num_full_blocks and self._share_next_block(cached, tokens):
+                pass
+            cached.num_reused = len(cached.tokens)
+            return cached.num_reused
 
     def num_reused(self, sequence: int) -> int:
-        return self.reused.get(sequence, 0)
-
-    def free(self, sequence: int, keep_prefix: bool = True) -> None:
-        self.crop(sequence, 0)
+        return self.sequences[sequence].num_reused if sequence in self.sequences else 0
 
     def fits(self, lengths: Mapping[int, int]) -> bool:
-        """The limit is for the scheduler to keep: `reserve` goes past it for a row that has to run."""
-        return len(self.blocks.allocator.holders) + self.blocks.missing(lengths) <= self.limit
+        with self.store.lock:
+            return self.store.fits(sum(self._missing_blocks(*item) for item in lengths.items()))
 
-    def reserve(self, lengths: Mapping[int, int]) -> None:
-        self._fit(self.blocks.missing(lengths))
-        self.blocks.reserve(lengths)
+    def crop(self, sequence: int, length: int) -> int:
+        with self.store.lock:
+            cached = self.sequences[sequence]
+            if cached.is_long:
+                self._choose_frequencies(cached, length)
+            self._crop(cached, max(length, 0))
+            return len(cached.tokens)
 
-    @torch.inference_mode()
-    def crop(self, row: int, length: int) -> int:
-        kept = self.blocks.crop(row, length)
-        self._fit(0)
-        return kept
+    def free(self, sequence: int, keep_prefix: bool = True) -> None:
+        with self.store.lock:
+            cached = self.sequences.pop(sequence, CachedSequence())
+            if not keep_prefix:
+                for block in cached.table:
+                    self.store.allocator.unregister(block)
+            self.store.release(cached.table, keep=0)
+            self.store.trim()
 
-    def _fit(self, extra: int) -> None:
-        allocator = self.blocks.allocator
-        needed = allocator.capacity - len(allocator.free) + extra
-        if not needed <= allocator.capacity <= max(2 * needed, self.floor):
-            roomy = needed + needed // 2
-            capacity = max(min(roomy, self.limit) if needed <= self.limit else roomy, self.floor)
-            blocks, origins = self.blocks.moved(capacity)
-            self.blocks, self.pool = blocks, self.pool.moved(capacity, origins)  # An interrupt changes neither.
+    def length(self, sequence: int) -> int:
+        return len(self.sequences[sequence].tokens) if sequence in self.sequences else 0
 
     def nbytes(self) -> int:
-        """The memory that the keys and values really occupy, spare room included."""
-        return sum(layer.nbytes for layer in self.pool.layers)
+        """The memory of the whole pool, with its spare room and the other caches' blocks."""
+        return self.store.pool.blocks.nbytes
+
+    # The backend calls these two around a forward pass, and holds the store's lock meanwhile.
+
+    def reserve(self, feeds: Mapping[int, Sequence[int]], num_logits: int) -> dict[int, Chunk]:
+        """Allocate the blocks that the new tokens need, and return the chunk that each sequence has to compute."""
+        chunks = {}
+        for sequence, tokens in feeds.items():
+            cached = self.sequences[sequence]
+            length = len(cached.tokens) + len(tokens)
+            if self._is_long(length) and not cached.is_long:
+                tokens = [*cached.tokens, *tokens]
+                self._choose_frequencies(cached, length)
+            chunks[sequence] = Chunk(tokens, len(cached.tokens), cached.table, num_logits, cached.is_long)
+
+        missing = {sequence: self._missing_blocks(sequence, chunk.end) for sequence, chunk in chunks.items()}
+        if any(missing.values()):
+            blocks = iter(self.store.allocate(sum(missing.values())))
+            for sequence, count in missing.items():
+                self.sequences[sequence].table += [next(blocks) for _ in range(count)]
+        return chunks
+
+    def commit(self, chunks: Mapping[int, Chunk]) -> None:
+        """Record that the chunks have been computed, and let other sequences find the blocks that are now full."""
+        for sequence, chunk in chunks.items():
+            cached = self.sequences[sequence]
+            cached.tokens += chunk.tokens
+            while len(cached.hashes) < len(cached.tokens) // BLOCK_SIZE:
+                block_hash = cached.next_hash(cached.tokens)
+                self.store.allocator.register(cached.table[len(cached.hashes)], block_hash)
+                cached.hashes.append(block_hash)
+
+    def _share_next_block(self, cached: CachedSequence, tokens: Sequence[int]) -> bool:
+        """Extend a sequence by the next full block of `tokens`, if the store has that block."""
+        block_hash = cached.next_hash(tokens)
+        block = self.store.allocator.block_by_hash.get(block_hash)
+        if block is None:
+            return False
+        start = len(cached.hashes) * BLOCK_SIZE
+        self.store.allocator.share(block)
+        self._crop(cached, start)  # Drop the sequence's own partly filled block.
+        cached.table.append(block)
+        cached.tokens += tokens[start : start + BLOCK_SIZE]
+        cached.hashes.append(block_hash)
+        return True
+
+    def _crop(self, cached: CachedSequence, length: int) -> None:
+        length = min(length, len(cached.tokens))
+        num_full_blocks = length // BLOCK_SIZE
+        if length % BLOCK_SIZE:  # The next token will be written into the middle of this block.
+            block = cached.table[num_full_blocks]
+            if self.store.allocator.ref_counts[block] > 1:
+                length = num_full_blocks * BLOCK_SIZE
+            else:
+                self.store.allocator.unregister(block)
+        del cached.hashes[num_full_blocks:]
+        del cached.tokens[length:]
+        self.store.release(cached.table, keep=blocks_needed(length))
+
+    def _choose_frequencies(self, cached: CachedSequence, length: int) -> None:
+        """Under LongRoPE, a sequence that crosses `short_context` has to compute all of its keys again."""
+        if self._is_long(length) != cached.is_long:
+            self._crop(cached, 0)
+            cached.num_reused = 0
+            cached.is_long = self._is_long(length)
+
+    def _is_long(self, length: int) -> bool:
+        return self.short_context is not None and length > self.short_context
+
+    def _missing_blocks(self, sequence: int, length: int) -> int:
+        num_blocks = len(self.sequences[sequence].table) if sequence in self.sequences else 0
+        return max(blocks_needed(length) - num_blocks, 0)
+
+
+def _abandon(store: KVStore, sequences: dict[int, CachedSequence]) -> None:
+    store.abandoned.extend([cached.table for cached in sequences.values()])

@@ -7,7 +7,7 @@ import torch
 from IPython.display import Code
 from matplotlib.ticker import LogLocator
 
-from helpers.backends.fast.build import SOURCES
+from helpers.backends.fast.ops.build import SOURCES
 from helpers.bench.machine import bandwidth
 from helpers.bench.timing import seconds
 from helpers.course.widgets import plots

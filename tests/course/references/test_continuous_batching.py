@@ -9,7 +9,8 @@ from helpers.course.checks import props
 from helpers.course.checks.continuous_batching.reference import schedule
 from helpers.course.paged_decoder import PagedDecoder, Request
 from helpers.course.widgets.continuous_batching import TRAFFIC, scheduler_explorer, simulate
-from helpers.decoding import loop, request, scheduler
+from helpers.decoding import request
+from helpers.decoding.engine import Engine
 from tests.support import solo_generate, tiny_fast_lm
 
 
@@ -44,15 +45,18 @@ def test_with_nothing_to_share_every_step_is_the_engines(capacity):
     rng, backend = random.Random(capacity), tiny_fast_lm().backend
     requests = [Request(str(row), [row, *props.token_ids(rng, 8, 30)], rng.randint(2, 24)) for row in range(7)]
     backend.cache_tokens = capacity * BLOCK_SIZE
-    cache = backend.new_cache()
-    engine = scheduler.Scheduler(backend, cache, [request.Request(r.prompt, r.max_new_tokens) for r in requests], 3)
+    backend.prefix_tokens = 0  # Lesson 12 computes a preempted request again from its start.
+    engine, forward, fed = Engine(backend, batch_size=3), backend.forward, []
+    backend.forward = lambda cache, feeds: fed.append(feeds) or forward(cache, feeds)
+    twins = {each.name: request.Request(each.prompt, each.max_new_tokens, sequence=int(each.name)) for each in requests}
+    for twin in twins.values():
+        engine.add(twin)
     for running in steps(requests, capacity, batch_size=3, block_size=BLOCK_SIZE):
-        theirs = engine.schedule()
-        assert [(int(each.name), each.cached) for each in running] == [(row, r.cached) for row, r in theirs.items()]
-        for each, twin, (token,) in zip(running, theirs.values(), loop.step(backend, cache, theirs), strict=True):
-            each.advance(token)
-            twin.accept(token)
-    assert not engine.schedule()
+        engine.step()
+        assert list(fed[-1].items()) == [(int(each.name), each.tokens[each.cached :]) for each in running]
+        for each in running:
+            each.advance(twins[each.name].tokens[-1])
+    assert not engine.num_requests
 
 
 def test_the_widget_shows_what_the_lesson_asks_to_find():

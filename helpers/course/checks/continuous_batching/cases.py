@@ -187,7 +187,7 @@ class _Pool(BlockAllocator):
         held = Counter(block for request in running for block in request.table)
         first_free = max(held, default=-1) + 1
         super().__init__(len(held) + free)
-        self.holders, self.free = dict(held), list(range(first_free, first_free + free))
+        self.ref_counts, self.free = dict(held), list(range(first_free, first_free + free))
         self.handed_out: set[int] = set()
 
     def allocate(self) -> int:
@@ -202,7 +202,7 @@ class _Pool(BlockAllocator):
             twice = f"{request.name}'s table, {request.table}, lists a block twice. Call `allocate` for each new one."
             require(len(set(request.table)) == len(request.table), twice)
         listed = Counter(block for request in requests for block in request.table)
-        wrong = sum(listed[block] != self.holders.get(block, 0) for block in {*listed, *self.holders})
+        wrong = sum(listed[block] != self.ref_counts.get(block, 0) for block in {*listed, *self.ref_counts})
         return {"free blocks": len(self.free), "miscounted blocks": wrong}
 
 

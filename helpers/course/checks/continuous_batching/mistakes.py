@@ -100,7 +100,7 @@ class _Leaking(BlockAllocator):
     would run well for a while, and then stop admitting requests."""
 
     def release(self, block: int) -> None:
-        self.holders[block] -= 1
+        self.ref_counts[block] -= 1
 
 
 @for_block_allocator("two holders at most")
@@ -109,7 +109,7 @@ class _SharedOnce(BlockAllocator):
     call of `share` must add 1 to the reference count."""
 
     def share(self, block: int) -> None:
-        self.holders[block] = 2
+        self.ref_counts[block] = 2
 
 
 # shareable_prefix

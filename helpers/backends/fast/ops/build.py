@@ -33,7 +33,7 @@ def find_compiler() -> str:
 
 
 def instruction_set() -> str:
-    """The vectors that torch itself uses here, which ATEN_CPU_CAPABILITY can lower."""
+    """The vector instructions that torch itself uses on this machine. ATEN_CPU_CAPABILITY can choose older ones."""
     capability = torch.backends.cpu.get_cpu_capability()
     return capability if capability in VECTOR_FLAGS else "DEFAULT"
 
@@ -48,7 +48,7 @@ def _flags() -> list[str]:
 
 
 def library_path() -> Path:
-    """Name the build after all that it depends on, so that a stale one is never found. Its stem is its namespace."""
+    """Name the build after all of its inputs, so that no stale build is found. The stem is the ops' namespace."""
     sources = [path.read_bytes() for path in sorted(SOURCES.iterdir()) if path.suffix in (".h", ".cpp")]
     key = repr([sources, _flags(), torch.__version__, sys.platform, platform.machine()])
     default = Path(torch.hub.get_dir()).with_name("decodelab")
@@ -59,13 +59,26 @@ def library_path() -> Path:
 def build_library() -> Path:
     """Return the built library. Of processes that ask at once, one compiles and the others wait for it."""
     path = library_path()
-    if not path.exists():
+    if not _is_whole(path):
         compiler = find_compiler()
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
-            if not path.exists():
+            if not _is_whole(path):
                 _compile(compiler, path)
     return path
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _is_whole(path: Path) -> bool:
+    """Loading a library that was cut short, as by a full disk or a power cut, would kill the process."""
+    try:
+        return path.with_suffix(".sha256").read_bytes() == checksum(path).encode()
+    except FileNotFoundError:
+        return False
 
 
 def _compile(compiler: str, path: Path) -> None:
@@ -79,6 +92,7 @@ def _compile(compiler: str, path: Path) -> None:
         if result.returncode:
             log.write_bytes(result.stdout)
             raise UsageError(f"{compiler} could not build the native ops (see {log}); set CXX to a C++20 compiler.")
-        partial.replace(path)  # Whoever finds the file finds all of it.
+        path.with_suffix(".sha256").write_bytes(checksum(partial).encode())
+        partial.replace(path)  # A rename, so that no process sees half of the file.
     finally:
         partial.unlink(missing_ok=True)

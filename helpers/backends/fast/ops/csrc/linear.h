@@ -1,53 +1,17 @@
-// TorchOps.linear, for weights arranged as [panel, input, PANEL]: a thread reads its panels front to back.
+// TorchOps.linear and int8_linear, for weights packed as [panel, input, PANEL]: a thread reads its panels front to back.
 #pragma once
 
 #include <ATen/Parallel.h>
-#include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mm.h>
 
+#include "checks.h"
 #include "product.h"
 
-using OptionalTensor = std::optional<at::Tensor>;
 constexpr int GROUP = 32;        // Inputs whose int8 weights share a scale.
 constexpr int CACHED_ROWS = 64;  // Rows of activations that stay in the cache while the panels go by.
 template <typename Weight>
 constexpr bool ALTERNATE = std::is_same_v<Weight, at::BFloat16>;  // See widen_alternate.
-
-inline void check_tensor(const at::Tensor& tensor, at::IntArrayRef sizes, at::ScalarType dtype, const char* name) {
-  TORCH_CHECK(tensor.sizes() == sizes && tensor.scalar_type() == dtype && tensor.is_contiguous(), name,
-              " must be a contiguous ", dtype, " tensor of shape ", sizes);
-}
-
-template <typename T>
-const T* checked_data(const OptionalTensor& tensor, at::IntArrayRef sizes, const char* name) {
-  if (!tensor) return nullptr;
-  check_tensor(*tensor, sizes, c10::CppTypeToScalarType<T>::value, name);
-  return tensor->const_data_ptr<T>();
-}
-
-// The work before the product: SwiGLU, the RMS norm, or neither.
-inline at::Tensor prepare(const at::Tensor& x, int64_t inputs, bool gated, const float* gain, float eps) {
-  if (!gated && !gain) return x;
-  at::Tensor prepared = at::empty({x.size(0), inputs}, x.options());
-  at::parallel_for(0, x.size(0), 8, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; row++) {
-      const float* in = x.const_data_ptr<float>() + row * x.size(1);
-      float* out = prepared.data_ptr<float>() + row * inputs;
-      if (gated) {
-        auto swiglu = [](Vec gate, Vec up) { return gate / (Vec(1) + gate.neg().exp()) * up; };
-        at::vec::map2(swiglu, out, in, in + inputs, inputs);
-        in = out;
-      }
-      if (gain) {
-        const float squares = at::vec::map_reduce_all<float>([](Vec a) { return a * a; }, std::plus<Vec>(), in, inputs);
-        const Vec scale(1 / std::sqrt(squares / inputs + eps));
-        at::vec::map2([=](Vec a, Vec g) { return a * scale * g; }, out, in, gain, inputs);
-      }
-    }
-  });
-  return prepared;
-}
 
 struct Product {
   int64_t rows, inputs, outputs;
@@ -59,7 +23,7 @@ struct Product {
     return scales + (panel * at::divup(inputs, GROUP) + input / GROUP) * PANEL;
   }
 
-  // The work after the product. The last panel may reach past the last output.
+  // Add the bias and the residual, and store the result. The last panel may reach past the last output.
   C10_ALWAYS_INLINE void finish(Vec sum, int64_t row, int64_t output) const {
     const int64_t count = std::min<int64_t>(LANES, outputs - output), offset = row * outputs + output;
     if (count <= 0) return;
@@ -114,7 +78,7 @@ struct Product {
     });
   }
 
-  // With many rows the arithmetic is the limit, not the memory. Widen a tile of weights, and leave it to ATen.
+  // With many rows, arithmetic is the limit and not memory. Convert a tile of weights to fp32 for ATen's matmul.
   template <typename Weight>
   void through_aten(const Weight* weights, const at::Tensor& activations) const {
     constexpr int64_t TILE_PANELS = 16;
@@ -142,24 +106,24 @@ struct Product {
   }
 };
 
-inline at::Tensor linear(const at::Tensor& x, int64_t outputs, const at::Tensor& weight, const OptionalTensor& scales,
-                         const OptionalTensor& bias, const OptionalTensor& gain, double eps, bool gated,
-                         const OptionalTensor& residual, int64_t direct_rows) {
+// x times the weights, plus the bias, plus `residual`.
+inline at::Tensor linear_plus(const OptionalTensor& residual, const at::Tensor& x, const at::Tensor& weight,
+                              const OptionalTensor& scales, const OptionalTensor& bias, int64_t outputs,
+                              int64_t direct_rows) {
   const int64_t rows = x.size(0), inputs = weight.size(1), panels = at::divup(outputs, PANEL);
-  check_tensor(x, {rows, gated ? 2 * inputs : inputs}, at::kFloat, "x");
+  check_tensor(x, {rows, inputs}, at::kFloat, "x");
   check_tensor(weight, {panels, inputs, PANEL}, weight.scalar_type(), "weight");
   TORCH_CHECK(scales.has_value() == (weight.scalar_type() == at::kChar), "int8 weights, and only they, need scales");
 
-  const at::Tensor prepared = prepare(x, inputs, gated, checked_data<float>(gain, {inputs}, "gain"), eps);
   const at::Tensor y = at::empty({rows, outputs}, x.options());
-  const Product product{rows, inputs, outputs, prepared.const_data_ptr<float>(),
+  const Product product{rows, inputs, outputs, x.const_data_ptr<float>(),
                         checked_data<float>(bias, {outputs}, "bias"),
                         checked_data<float>(residual, {rows, outputs}, "residual"),
                         checked_data<at::Half>(scales, {panels, at::divup(inputs, GROUP), PANEL}, "scales"),
                         y.data_ptr<float>()};
   auto run = [&](auto* weights) {
     if (rows <= direct_rows) product.direct(weights);
-    else product.through_aten(weights, prepared);
+    else product.through_aten(weights, x);
   };
   switch (weight.scalar_type()) {
     case at::kChar: run(weight.const_data_ptr<int8_t>()); break;
@@ -168,4 +132,9 @@ inline at::Tensor linear(const at::Tensor& x, int64_t outputs, const at::Tensor&
     default: run(weight.const_data_ptr<float>());
   }
   return y;
+}
+
+inline at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const OptionalTensor& scales,
+                         const OptionalTensor& bias, int64_t outputs, int64_t direct_rows) {
+  return linear_plus({}, x, weight, scales, bias, outputs, direct_rows);
 }

@@ -1,21 +1,35 @@
-// TorchOps.attention, reading the pool where it lies. Within a block, keys are stored transposed, as
+// TorchOps.attend, reading the pool where it lies. Within a block, keys are stored transposed, as
 // [head_dim, BLOCK], so that scoring a block is the same loop as a product with weights.
 #pragma once
 
 #include <atomic>
 #include <vector>
 
-#include "linear.h"
+#include "elementwise.h"
 
 constexpr int BLOCK = 16;
 constexpr int BLOCK_VECS = BLOCK / LANES;
 
-inline void rotate(const float* in, const float* cos, const float* sin, int64_t half, float* out, int64_t stride) {
-  for (int64_t i = 0; i < half; i++) {
-    out[i * stride] = in[i] * cos[i] - in[i + half] * sin[i];
-    out[(i + half) * stride] = in[i + half] * cos[i] + in[i] * sin[i];
+// What happens to a query or a key before attention: an RMS norm and RoPE, each only if the layer has it.
+struct HeadTransform {
+  const float *norm_weight = nullptr, *cos = nullptr, *sin = nullptr;  // cos and sin are [token, pair].
+  int64_t num_pairs = 0;
+  float eps = 0;
+
+  // Writes element i of the result to out[i * stride]. `scratch` has room for one head.
+  void apply(const float* in, int64_t token, int64_t head_dim, float* scratch, float* out, int64_t stride) const {
+    if (norm_weight) {
+      rms_norm_row(in, norm_weight, head_dim, eps, scratch);
+      in = scratch;
+    }
+    for (int64_t i = 0; i < num_pairs; i++) {
+      const float c = cos[token * num_pairs + i], s = sin[token * num_pairs + i];
+      out[i * stride] = in[i] * c - in[i + num_pairs] * s;
+      out[(i + num_pairs) * stride] = in[i + num_pairs] * c + in[i] * s;
+    }
+    for (int64_t i = 2 * num_pairs; i < head_dim; i++) out[i * stride] = in[i];
   }
-}
+};
 
 inline void softmax(float* scores, int64_t count, float scale) {
   const Vec top(at::vec::reduce_all<float>([](Vec a, Vec b) { return at::vec::maximum(a, b); }, scores, count));
@@ -24,7 +38,7 @@ inline void softmax(float* scores, int64_t count, float scale) {
   at::vec::map([=](Vec score) { return score * share; }, scores, scores, count);
 }
 
-// What one token sees through one key-value head: positions `begin` up to `end` of its row.
+// What one token sees through one key-value head: positions `begin` up to `end` of its sequence.
 struct History {
   const float *keys, *values;
   const int64_t* table;
@@ -32,7 +46,7 @@ struct History {
 
   // Rows of the tile are query heads that share these keys. `scores` is [Heads, span], indexed by position.
   template <int Heads>
-  C10_NOINLINE void attend(const float* queries, float* scores, int64_t span, float* out) const {
+  C10_NOINLINE void attend(const float* queries, float scale, float* scores, int64_t span, float* out) const {
     for (int64_t block = begin / BLOCK; block * BLOCK < end; block++) {
       const int64_t offset = table[block] * BLOCK * head_dim;
       Vec sums[Heads][BLOCK_VECS];
@@ -44,8 +58,7 @@ struct History {
       for_each_sum<Heads, BLOCK_VECS>(
           [&](int head, int v) { sums[head][v].store(scores + head * span + block * BLOCK + v * LANES); });
     }
-    for (int head = 0; head < Heads; head++)
-      softmax(scores + head * span + begin, end - begin, 1 / std::sqrt(head_dim));
+    for (int head = 0; head < Heads; head++) softmax(scores + head * span + begin, end - begin, scale);
 
     constexpr int WIDE = Heads <= 4 && LANES == 16 ? 4 : PANEL_VECS;  // As wide as the registers allow.
     int64_t column = 0;
@@ -73,59 +86,58 @@ struct History {
   }
 };
 
-inline const int64_t* checked_indices(const at::Tensor& tensor, at::IntArrayRef sizes, int64_t limit,
-                                      const char* name) {
-  const int64_t* data = checked_data<int64_t>(tensor, sizes, name);
-  TORCH_CHECK(std::all_of(data, data + tensor.numel(), [=](int64_t i) { return 0 <= i && i < limit; }), name,
-              " must be from 0 to ", limit - 1);
-  return data;
-}
-
-inline at::Tensor attention(const at::Tensor& qkv, const at::Tensor& pool, const at::Tensor& cosines,
-                            const at::Tensor& sines, const at::Tensor& token_positions, const at::Tensor& token_slots,
-                            const at::Tensor& token_rows, const at::Tensor& row_tables, int64_t window) {
+inline at::Tensor transform_and_attend(const HeadTransform& for_queries, const HeadTransform& for_keys,
+                                       const at::Tensor& qkv, const at::Tensor& pool, const at::Tensor& token_positions,
+                                       const at::Tensor& token_slots, const at::Tensor& token_sequences,
+                                       const at::Tensor& block_tables, int64_t window, double scale) {
   const int64_t tokens = qkv.size(0), kv_heads = pool.size(1), capacity = pool.size(2), head_dim = pool.size(3);
-  const int64_t group = qkv.size(1) / (kv_heads * head_dim) - 2, heads = group * kv_heads, half = head_dim / 2;
-  const int64_t blocks = row_tables.size(1), span = blocks * BLOCK;
+  const int64_t group = qkv.size(1) / (kv_heads * head_dim) - 2, heads = group * kv_heads;
+  const int64_t blocks = block_tables.size(1), span = blocks * BLOCK;
   TORCH_CHECK(group > 0, "qkv is too narrow for the pool");
-  check_tensor(pool, {2, kv_heads, capacity / BLOCK * BLOCK, 2 * half}, at::kFloat, "pool");
+  check_tensor(pool, {2, kv_heads, capacity / BLOCK * BLOCK, head_dim}, at::kFloat, "pool");
   const float* in = checked_data<float>(qkv, {tokens, (heads + 2 * kv_heads) * head_dim}, "qkv");
-  const float* cos = checked_data<float>(cosines, {tokens, half}, "cos");
-  const float* sin = checked_data<float>(sines, {tokens, half}, "sin");
   const int64_t* positions = checked_indices(token_positions, {tokens}, span, "positions");
   const int64_t* slots = checked_indices(token_slots, {tokens}, capacity, "slots");
-  const int64_t* rows = checked_indices(token_rows, {tokens}, row_tables.size(0), "rows");
-  const int64_t* tables = checked_indices(row_tables, {row_tables.size(0), blocks}, capacity / BLOCK, "tables");
+  const int64_t* sequences = checked_indices(token_sequences, {tokens}, block_tables.size(0), "sequences");
+  const int64_t* tables = checked_indices(block_tables, {block_tables.size(0), blocks}, capacity / BLOCK, "tables");
 
   auto head_of = [&](int64_t token, int64_t head) { return in + (token * (heads + 2 * kv_heads) + head) * head_dim; };
   auto keys_of = [&, data = pool.data_ptr<float>()](int64_t kv) { return data + kv * capacity * head_dim; };
   auto values_of = [&](int64_t kv) { return keys_of(kv_heads + kv); };
 
+  // Write the new keys and values to their slots.
   at::parallel_for(0, tokens, BLOCK, [&](int64_t begin, int64_t end) {
+    std::vector<float> scratch(head_dim);
     for (int64_t token = begin; token < end; token++)
       for (int64_t kv = 0; kv < kv_heads; kv++) {
         const int64_t slot = slots[token];
         float* key = keys_of(kv) + slot / BLOCK * BLOCK * head_dim + slot % BLOCK;
-        rotate(head_of(token, heads + kv), cos + token * half, sin + token * half, half, key, BLOCK);
+        for_keys.apply(head_of(token, heads + kv), token, head_dim, scratch.data(), key, BLOCK);
         std::copy_n(head_of(token, heads + kv_heads + kv), head_dim, values_of(kv) + slot * head_dim);
       }
   });
 
   const at::Tensor mixed = at::empty({tokens, heads * head_dim}, qkv.options());
-  std::atomic<int64_t> next_task = 0;  // Histories differ in length, so threads take tasks as they come free.
+  std::atomic<int64_t> next_task = 0;  // Histories differ in length, so a thread takes a new task when it is free.
   at::parallel_for(0, kv_heads * tokens, 1, [&, out = mixed.data_ptr<float>()](int64_t, int64_t) {
-    std::vector<float> queries(group * head_dim), scores(group * span);
+    std::vector<float> queries(group * head_dim), scores(group * span), scratch(head_dim);
     for (int64_t task; (task = next_task++) < kv_heads * tokens;) {
       const int64_t kv = task / tokens, token = task % tokens, end = positions[token] + 1;
       for (int64_t i = 0; i < group; i++)
-        rotate(head_of(token, kv * group + i), cos + token * half, sin + token * half, half, &queries[i * head_dim], 1);
+        for_queries.apply(head_of(token, kv * group + i), token, head_dim, scratch.data(), &queries[i * head_dim], 1);
       const int64_t begin = window > 0 ? std::max<int64_t>(0, end - window) : 0;
-      const History history{keys_of(kv), values_of(kv), tables + rows[token] * blocks, head_dim, begin, end};
+      const History history{keys_of(kv), values_of(kv), tables + sequences[token] * blocks, head_dim, begin, end};
       for_each_tile(group, [&](int64_t i, auto height) {
-        history.attend<decltype(height)::value>(&queries[i * head_dim], scores.data(), span,
+        history.attend<decltype(height)::value>(&queries[i * head_dim], scale, scores.data(), span,
                                                 out + (token * heads + kv * group + i) * head_dim);
       });
     }
   });
   return mixed;
+}
+
+inline at::Tensor attention(const at::Tensor& qkv, const at::Tensor& pool, const at::Tensor& positions,
+                            const at::Tensor& slots, const at::Tensor& sequences, const at::Tensor& tables,
+                            int64_t window, double scale) {
+  return transform_and_attend({}, {}, qkv, pool, positions, slots, sequences, tables, window, scale);
 }

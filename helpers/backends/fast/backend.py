@@ -1,0 +1,156 @@
+"""Our model behind the backend interface. A package is the same backend around an exported step."""
+
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from importlib.util import find_spec
+from typing import Any, Protocol, Self
+
+import psutil
+import torch
+from torch import Tensor
+
+from helpers.axes import Float
+from helpers.backends.fast.batch import Batch, Chunk, make_batch, split_into_steps
+from helpers.backends.fast.blocks import BLOCK_SIZE
+from helpers.backends.fast.cache import PagedCache
+from helpers.backends.fast.config import ModelConfig
+from helpers.backends.fast.cuda_graphs import Step, compiled_step, replay_step
+from helpers.backends.fast.kv import KVStore, LayerPool, Pool
+from helpers.backends.fast.sources import Source, from_checkpoint, from_transformers
+from helpers.decoding.backend import DEFAULT_PREFIX_TOKENS
+from helpers.decoding.engine import DEFAULT_BATCH_SIZE
+from helpers.errors import UsageError, require_count
+from helpers.loading.checkpoint import Checkpoint
+from helpers.loading.limits import configured_end_ids, context_length
+
+
+class Steppable(Protocol):
+    """A `Model`, or a package's compiled step."""
+
+    config: ModelConfig
+    weights: Mapping[str, Tensor]
+    device: torch.device
+    dtype: torch.dtype
+
+    def __call__(self, pools: Sequence[LayerPool], batch: Batch) -> Float[Tensor, "logits vocab"]: ...
+
+
+class FastBackend:
+    """Sequences join and leave at any time, and one `forward` may feed each a different number of tokens."""
+
+    block_size: int | None = BLOCK_SIZE
+    prefix_tokens = DEFAULT_PREFIX_TOKENS
+    cache_tokens: int | None = None
+    """How many tokens the KV store may hold before requests must wait. By default, the free memory decides."""
+
+    def __init__(
+        self,
+        model: Steppable,
+        config: Any,
+        generation_config: Any,
+        *,
+        max_length: int | None = None,
+        graph_step: Step | None = None,
+    ) -> None:
+        """The configs are transformers'. `graph_step` is recorded as a CUDA graph for steps that only decode."""
+        self.model = model
+        self.step: Step = model
+        self.graph_step = graph_step
+        self.config, self.generation_config = config, generation_config
+        self.device, self.dtype = model.device, model.dtype
+        self.context_length = max_length or context_length(config)
+        self.short_context = model.config.short_context
+        self.vocab_size = model.config.vocab_size
+        self.end_ids = configured_end_ids(config, generation_config)
+        # Resizing the pool would lose the CUDA graphs.
+        self.store = KVStore(Pool.empty(model.config, 0, self.dtype, self.device), allocate_once=graph_step is not None)
+
+    @classmethod
+    def from_checkpoint(
+        cls, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, quant: str | None
+    ) -> Self:
+        return cls._from_source(from_checkpoint(checkpoint, dtype, quant), device, dtype, quant)
+
+    @classmethod
+    def from_transformers(cls, model: Any, device: torch.device, dtype: torch.dtype, quant: str | None = None) -> Self:
+        return cls._from_source(from_transformers(model, dtype, quant), device, dtype, quant)
+
+    @classmethod
+    def _from_source(cls, source: Source, device: torch.device, dtype: torch.dtype, quant: str | None) -> Self:
+        model = source.build_model(device, dtype, quant)
+        graph_step: Step | None = None
+        if device.type == "cuda":
+            graph_step = compiled_step(model) if find_spec("triton") else model
+        return cls(model, source.config, source.generation_config, graph_step=graph_step)
+
+    def new_cache(self) -> PagedCache:
+        with self.store.lock:
+            self.store.max_blocks = (self.cache_tokens or self._affordable_tokens()) // BLOCK_SIZE
+            self.store.max_evictable = self.prefix_tokens // BLOCK_SIZE
+            self.store.trim()
+        return PagedCache(self.store, self.short_context)
+
+    @torch.inference_mode()
+    def forward(
+        self, cache: PagedCache, feeds: Mapping[int, Sequence[int]], last: int = 1
+    ) -> Float[Tensor, "sequence last vocab"]:
+        self._check(cache, feeds, last)
+        with self.store.lock:
+            chunks = cache.reserve(feeds, last)
+            pieces = [self._run(step) for step in split_into_steps(chunks.values())]
+            cache.commit(chunks)  # Only now, so that an interrupted forward adds no token to any sequence.
+        logits = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+        return logits.view(len(feeds), last, -1)
+
+    def forget_prefixes(self) -> None:
+        with self.store.lock:
+            self.store.trim(keep_prefixes=False)
+
+    def as_transformers(self) -> Any:
+        from helpers.backends.generation import BackendForCausalLM
+
+        return BackendForCausalLM(deepcopy(self.config), self)
+
+    def weight_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self.model.weights.values())
+
+    def bytes_read(self) -> int:
+        """The bytes of weights that a step reads. It reads only one row of an embedding that is not also the head."""
+        return sum(weight.nbytes for name, weight in self.model.weights.items() if name != "embedding")
+
+    def _run(self, chunks: Sequence[Chunk]) -> Float[Tensor, "logits vocab"]:
+        if self.graph_step is not None and all(len(chunk.tokens) == chunk.num_logits == 1 for chunk in chunks):
+            return replay_step(self.graph_step, self.store.pool, chunks)
+        logits = self.step(self.store.pool.layers, make_batch(chunks).to(self.device))
+        return logits if any(chunk.num_logits for chunk in chunks) else logits[:0]
+
+    def _check(self, cache: PagedCache, feeds: Mapping[int, Sequence[int]], last: int) -> None:
+        """Compiled code trusts its input, and would answer bad input with nonsense or a crash."""
+        require_count("last", last)
+        if cache.store is not self.store:
+            raise UsageError("This cache belongs to another model; use this backend's new_cache().")
+        if not feeds or min(map(len, feeds.values())) < last:
+            raise UsageError(f"Logits for the last {last} positions need as many new tokens; feed each sequence more.")
+        for sequence, tokens in feeds.items():
+            if min(tokens) < 0 or max(tokens) >= self.vocab_size:
+                raise UsageError(f"A token id is outside 0 to {self.vocab_size - 1}; check the tokenizer.")
+            if (length := cache.length(sequence) + len(tokens)) > self.context_length:
+                raise UsageError(
+                    f"A sequence would hold {length} tokens, and the limit is {self.context_length}; shorten it."
+                )
+
+    def _affordable_tokens(self) -> int:
+        """What a third of the free memory holds: while a pool grows, the old pool and the new one both exist."""
+        if self.store.allocate_once and self.store.allocator.capacity:
+            return self.store.allocator.capacity * BLOCK_SIZE
+        if self.device.type == "cuda":
+            unused = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+            free = torch.cuda.mem_get_info(self.device)[0] + unused
+        else:
+            free = psutil.virtual_memory().available + self.store.pool.blocks.nbytes
+        config = self.model.config
+        bytes_per_token = 2 * config.num_layers * config.num_kv_heads * config.head_dim * self.dtype.itemsize
+        affordable = free // 3 // bytes_per_token
+        if self.store.allocate_once:  # A small model has no use for a third of a large GPU.
+            return min(affordable, 2 * DEFAULT_BATCH_SIZE * self.context_length)
+        return affordable

@@ -1,0 +1,41 @@
+"""Everything about a model except its weights. `families.py` fills it in from a transformers config."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    vocab_size: int
+    dim: int
+    mlp_dim: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    norm_eps: float
+    attention_scale: float
+    """The factor on the attention scores. It is usually 1 / sqrt(head_dim)."""
+    windows: list[int]
+    """Each layer's sliding window, or 0 for a layer that sees every earlier token."""
+    ropes: list[str | None]
+    """The name of each layer's RoPE frequencies, or None for a layer that has no RoPE."""
+    rope_scales: dict[str, float] = field(default_factory=dict)
+    """For each name in `ropes`, the factor on the cosines and sines. YaRN and LongRoPE set it above 1."""
+    short_context: int | None = None
+    """Under LongRoPE, a sequence that is longer than this uses a second set of frequencies."""
+    activation: str = "silu"
+    embedding_scale: float = 1.0
+    logit_softcap: float | None = None
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.windows)
+
+    def linear_shape(self, name: str) -> tuple[int, int]:
+        """The outputs and inputs of a linear layer."""
+        return {
+            "qkv": ((self.num_heads + 2 * self.num_kv_heads) * self.head_dim, self.dim),
+            "out": (self.dim, self.num_heads * self.head_dim),
+            "gate_up": (2 * self.mlp_dim, self.dim),
+            "down": (self.dim, self.mlp_dim),
+            "head": (self.vocab_size, self.dim),
+        }[name]

@@ -1,0 +1,143 @@
+"""How each family of models differs from Llama. To add a family, add a row to `FAMILIES`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from helpers.backends.fast.config import ModelConfig
+from helpers.backends.fast.rope import FIXED_ROPE_TYPES, rope_frequencies, rope_settings
+from helpers.errors import UsageError
+from helpers.loading.limits import short_context
+
+# For each part of our layer, the modules of the checkpoint's layer that hold its weights. Several are stacked.
+LLAMA = {
+    "attention_norm": ["input_layernorm"],
+    "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    "out": ["self_attn.o_proj"],
+    "mlp_norm": ["post_attention_layernorm"],
+    "gate_up": ["mlp.gate_proj", "mlp.up_proj"],
+    "down": ["mlp.down_proj"],
+}
+QK_NORMS = {"q_norm": ["self_attn.q_norm"], "k_norm": ["self_attn.k_norm"]}
+ALREADY_STACKED = {"qkv": ["self_attn.qkv_proj"], "gate_up": ["mlp.gate_up_proj"]}
+NORMS_ON_BOTH_SIDES = {
+    "attention_out_norm": ["post_attention_layernorm"],
+    "mlp_norm": ["pre_feedforward_layernorm"],
+    "mlp_out_norm": ["post_feedforward_layernorm"],
+}
+
+
+def attention_biases(config: Any) -> list[str]:
+    return ["qkv", "out"] if config.attention_bias else []
+
+
+def attention_and_mlp_biases(config: Any) -> list[str]:
+    return attention_biases(config) + (["gate_up", "down"] if config.mlp_bias else [])
+
+
+def one_window(config: Any) -> list[int]:
+    return [config.sliding_window or 0] * config.num_hidden_layers
+
+
+def windows_by_layer_type(config: Any) -> list[int]:
+    return [(config.sliding_window or 0) if kind == "sliding_attention" else 0 for kind in config.layer_types]
+
+
+def gemma3_options(config: Any) -> dict[str, Any]:
+    return {
+        "ropes": list(config.layer_types),  # Local and global layers have frequencies of their own.
+        "attention_scale": config.query_pre_attn_scalar**-0.5,
+        "embedding_scale": config.hidden_size**0.5,
+        "logit_softcap": config.final_logit_softcapping,
+    }
+
+
+def smollm3_options(config: Any) -> dict[str, Any]:
+    has_rope = config.no_rope_layers[: config.num_hidden_layers]  # Despite its name, this has 1 for a layer with RoPE.
+    return {"ropes": ["default" if flag else None for flag in has_rope]}
+
+
+class Family(NamedTuple):
+    """The functions take transformers' config."""
+
+    modules: Mapping[str, list[str]] = LLAMA
+    biases: Callable[[Any], list[str]] = lambda config: []
+    """The linear layers that have a bias."""
+    windows: Callable[[Any], list[int]] = lambda config: [0] * config.num_hidden_layers
+    options: Callable[[Any], dict[str, Any]] = lambda config: {}
+    """The other fields of `ModelConfig` that differ from Llama's."""
+    partial_rope: bool = False
+    """Whether `partial_rotary_factor` limits RoPE to the first part of each head."""
+    norm_offset: float = 0.0
+    """Gemma stores each norm weight minus 1."""
+
+
+FAMILIES = {
+    "llama": Family(biases=attention_and_mlp_biases),
+    "mistral": Family(windows=one_window),
+    "qwen2": Family(biases=lambda config: ["qkv"], windows=windows_by_layer_type),
+    "qwen3": Family(LLAMA | QK_NORMS, attention_biases, windows_by_layer_type),
+    "phi3": Family(LLAMA | ALREADY_STACKED, windows=one_window, partial_rope=True),
+    "smollm3": Family(LLAMA, attention_and_mlp_biases, windows_by_layer_type, smollm3_options),
+    "gemma3_text": Family(
+        LLAMA | QK_NORMS | NORMS_ON_BOTH_SIDES, attention_biases, windows_by_layer_type, gemma3_options, norm_offset=1.0
+    ),
+}
+"""By the `model_type` in a checkpoint's config."""
+
+
+def read_config(config: Any) -> ModelConfig:
+    """Translate the config of a text model that `require_supported` has accepted."""
+    family = FAMILIES[config.model_type]
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    fields = {
+        "vocab_size": config.vocab_size,
+        "dim": config.hidden_size,
+        "mlp_dim": config.intermediate_size,
+        "num_heads": config.num_attention_heads,
+        "num_kv_heads": config.num_key_value_heads,
+        "head_dim": head_dim,
+        "norm_eps": config.rms_norm_eps,
+        "attention_scale": head_dim**-0.5,
+        "windows": family.windows(config),
+        "ropes": ["default"] * config.num_hidden_layers,
+        "short_context": short_context(config),
+        "activation": _activation(config),
+    }
+    fields |= family.options(config)
+    names = sorted({name for name in fields["ropes"] if name})
+    scales = {name: rope_frequencies(config, name, head_dim, family.partial_rope).scale for name in names}
+    return ModelConfig(**fields, rope_scales=scales)
+
+
+def require_supported(config: Any, quant: str | None = None) -> None:
+    """Refuse, from the text model's config alone, whatever the decoder would get wrong."""
+    if quant not in (None, "w8"):
+        raise UsageError(f"The fast decoder has no quant={quant!r}; pass 'w8', or leave it out.")
+    if obstacle := _obstacle(config):
+        raise UsageError(
+            f"The fast decoder and its packages run models of type {', '.join(FAMILIES)}, but not {obstacle}; "
+            "load this one without fast=True."
+        )
+
+
+def _obstacle(config: Any) -> str | None:
+    if config.model_type not in FAMILIES:
+        return f"the {config.model_type} architecture"
+    quantization = dict(getattr(config, "quantization_config", None) or {})
+    if quantization and quantization.get("quant_method") != "gptq":  # GPTQ is unpacked as it loads.
+        return "quantized checkpoints other than GPTQ"
+    if _activation(config) not in ("silu", "gelu_pytorch_tanh"):
+        return f"the {_activation(config)} activation"
+    if getattr(config, "use_bidirectional_attention", False):
+        return "bidirectional attention"
+    if getattr(config, "attn_logit_softcapping", None):
+        return "soft-capped attention scores"
+    for settings in rope_settings(config).values():
+        is_long_rope = settings["rope_type"] == "longrope" and short_context(config)
+        if settings["rope_type"] not in FIXED_ROPE_TYPES and not is_long_rope:
+            return f"{settings['rope_type']} RoPE scaling"
+    return None
+
+
+def _activation(config: Any) -> str:
+    return config.hidden_activation if config.model_type.startswith("gemma") else config.hidden_act

@@ -1,0 +1,108 @@
+"""The memory for the keys and values of all of a model's sequences. Only the ops know the layout inside a block."""
+
+from threading import Lock
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from helpers.axes import Float
+from helpers.backends.fast.blocks import BLOCK_SIZE
+from helpers.backends.fast.config import ModelConfig
+from helpers.backends.fast.prefix_cache import PrefixCachingAllocator
+
+LayerPool = Float[Tensor, "2 kv_head slot head_dim"]
+"""One layer's keys, and then its values."""
+
+
+class Pool:
+    def __init__(self, blocks: Float[Tensor, "layer 2 kv_head block slot head_dim"]) -> None:
+        self.blocks = blocks
+        self.layers: list[LayerPool] = list(blocks.flatten(3, 4))
+        self.graphs: dict[tuple[int, int], Any] = {}
+        """CUDA graphs, which hold the address of this pool's memory."""
+
+    @classmethod
+    def empty(cls, config: ModelConfig, capacity: int, dtype: torch.dtype, device: torch.device) -> "Pool":
+        shape = (config.num_layers, 2, config.num_kv_heads, capacity, BLOCK_SIZE, config.head_dim)
+        return cls(torch.empty(shape, dtype=dtype, device=device))
+
+    def grown(self, capacity: int) -> "Pool":
+        shape = list(self.blocks.shape)
+        old_capacity, shape[3] = shape[3], capacity
+        blocks = self.blocks.new_empty(shape)
+        blocks[:, :, :, :old_capacity] = self.blocks
+        return Pool(blocks)
+
+    def only(self, blocks: list[int]) -> "Pool":
+        return Pool(self.blocks.index_select(3, self._index(blocks)))
+
+    def clear(self, blocks: list[int]) -> None:
+        """Zero newly allocated blocks: a masked slot that holds inf would give 0 * inf = NaN."""
+        self.blocks.index_fill_(3, self._index(blocks), 0)
+
+    def _index(self, blocks: list[int]) -> Tensor:
+        return torch.tensor(blocks, dtype=torch.int64).to(self.blocks.device, non_blocking=self.blocks.is_cuda)
+
+
+class KVStore:
+    """A pool and its allocator. Every cache of one backend shares the store, and holds `lock` to use it."""
+
+    def __init__(self, pool: Pool, allocate_once: bool = False) -> None:
+        self.pool = pool
+        self.allocator = PrefixCachingAllocator(0)
+        self.allocate_once = allocate_once
+        """Whether the pool takes `max_blocks` at once. Otherwise it grows and shrinks with its contents."""
+        self.max_blocks = 0
+        """The scheduler keeps to this limit. The pool grows past it only for a sequence that has to run."""
+        self.max_evictable = 0
+        self.abandoned: list[list[int]] = []
+        """The tables of dropped caches. The garbage collector can run at any moment, so it must not take the lock."""
+        self.lock = Lock()
+
+    def fits(self, num_blocks: int) -> bool:
+        self._release_abandoned()
+        return self.allocator.num_in_use + num_blocks <= self.max_blocks
+
+    @torch.inference_mode()
+    def allocate(self, count: int) -> list[int]:
+        self._release_abandoned()
+        if count > len(self.allocator.free):
+            self._grow(count)
+        blocks = [self.allocator.allocate() for _ in range(count)]
+        self.pool.clear(blocks)
+        return blocks
+
+    def release(self, table: list[int], keep: int) -> None:
+        """Remove all but the first `keep` blocks from a table. The last block goes first, so it is evicted first."""
+        while len(table) > keep:
+            self.allocator.release(table.pop())
+
+    @torch.inference_mode()
+    def trim(self, keep_prefixes: bool = True) -> None:
+        """Evict the prefixes that are over the limit. If no block is in use, also give back a half-empty pool."""
+        self._release_abandoned()
+        allocator = self.allocator
+        allocator.evict_down_to(min(self.max_evictable, self.max_blocks) if keep_prefixes else 0)
+        is_too_large = allocator.capacity > min(2 * len(allocator.evictable), self.max_blocks)
+        if is_too_large and not allocator.ref_counts and not self.allocate_once:
+            # One assignment, so that Ctrl-C changes both or neither.
+            self.allocator, self.pool = allocator.compacted(), self.pool.only(list(allocator.evictable))
+
+    def _release_abandoned(self) -> None:
+        while self.abandoned:
+            self.release(self.abandoned.pop(), keep=0)
+
+    def _grow(self, count: int) -> None:
+        """Make room for `count` more blocks. At `max_blocks`, evicting prefixes makes the room."""
+        allocator = self.allocator
+        needed = allocator.num_in_use + count
+        if needed > max(self.max_blocks, allocator.capacity):
+            capacity = needed * 3 // 2
+        elif self.allocate_once:
+            capacity = self.max_blocks
+        else:
+            capacity = min((needed + len(allocator.evictable)) * 3 // 2, self.max_blocks)
+        if capacity > allocator.capacity:
+            self.pool = self.pool.grown(capacity)
+            allocator.grow(capacity)

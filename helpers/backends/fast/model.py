@@ -1,0 +1,104 @@
+"""The model. A step has no state of its own: the KV pool and every token's position are its arguments."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from helpers.axes import Float, Int
+from helpers.backends.fast.batch import Batch
+from helpers.backends.fast.config import ModelConfig
+from helpers.backends.fast.kv import LayerPool
+from helpers.backends.fast.linear import find_linear
+from helpers.backends.fast.ops.torch_ops import Rotation, TorchOps
+
+Hidden = Float[Tensor, "token dim"]
+
+
+class Layer:
+    def __init__(self, config: ModelConfig, weights: Mapping[str, Tensor], ops: TorchOps, index: int) -> None:
+        self.config = config
+        self.ops = ops
+        self.window = config.windows[index]
+        self.attention_norm = weights[f"{index}.attention_norm"]
+        self.qkv = find_linear(config, weights, ops, f"{index}.qkv")
+        self.out = find_linear(config, weights, ops, f"{index}.out")
+        self.mlp_norm = weights[f"{index}.mlp_norm"]
+        self.gate_up = find_linear(config, weights, ops, f"{index}.gate_up")
+        self.down = find_linear(config, weights, ops, f"{index}.down")
+        # Only some families have these norms. Qwen3 has the first two, and Gemma 3 has all four.
+        self.q_norm = weights.get(f"{index}.q_norm")
+        self.k_norm = weights.get(f"{index}.k_norm")
+        self.attention_out_norm = weights.get(f"{index}.attention_out_norm")
+        self.mlp_out_norm = weights.get(f"{index}.mlp_out_norm")
+
+    def forward(self, x: Hidden, pool: LayerPool, batch: Batch, rotation: Rotation | None) -> Hidden:
+        x = x + self.attention(self.norm(x, self.attention_norm), pool, batch, rotation)
+        return x + self.mlp(self.norm(x, self.mlp_norm))
+
+    def attention(self, x: Hidden, pool: LayerPool, batch: Batch, rotation: Rotation | None) -> Hidden:
+        config, ops = self.config, self.ops
+        heads = self.qkv(x).unflatten(1, (-1, config.head_dim))
+        q, k, v = heads.split([config.num_heads, config.num_kv_heads, config.num_kv_heads], dim=1)
+        q, k = self.norm(q, self.q_norm), self.norm(k, self.k_norm)
+        if rotation is not None:
+            q, k = ops.rope(q, rotation), ops.rope(k, rotation)
+        mixed = ops.attend(q, k, v, pool, batch, self.window, config.attention_scale)
+        return self.norm(self.out(mixed.flatten(1)), self.attention_out_norm)
+
+    def mlp(self, x: Hidden) -> Hidden:
+        gate, up = self.gate_up(x).chunk(2, dim=-1)
+        hidden = self.ops.activate(gate, self.config.activation) * up
+        return self.norm(self.down(hidden), self.mlp_out_norm)
+
+    def norm(self, x: Tensor, norm_weight: Tensor | None) -> Tensor:
+        return x if norm_weight is None else self.ops.rms_norm(x, norm_weight, self.config.norm_eps)
+
+
+RunLayer = Callable[[Layer, Hidden, LayerPool, Batch, Rotation | None], Hidden]
+"""`Layer.forward`, or a shortcut that gives the same result: see `fused.py` and `cuda_graphs.py`."""
+
+
+class Model:
+    """`weights` is a flat mapping, as `weights.py` makes it, so that an exported step can take it as input."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        weights: Mapping[str, Tensor],
+        ops: TorchOps,
+        dtype: torch.dtype,
+        run_layer: RunLayer = Layer.forward,
+    ) -> None:
+        self.config = config
+        self.weights = weights
+        self.ops = ops
+        self.dtype = dtype
+        self.run_layer = run_layer
+        self.layers = [Layer(config, weights, ops, index) for index in range(config.num_layers)]
+        self.final_norm = weights["final_norm"]
+        self.head = find_linear(config, weights, ops, "head")
+        self.device = self.final_norm.device
+
+    def __call__(self, pools: Sequence[LayerPool], batch: Batch) -> Float[Tensor, "logits vocab"]:
+        """Write the batch's keys and values into the pools, and return fp32 logits for the tokens that need them."""
+        rotations = {name: self.rotation(name, batch) for name in self.config.rope_scales}
+        x = self.embed(batch.tokens)
+        for layer, pool, rope in zip(self.layers, pools, self.config.ropes, strict=True):
+            x = self.run_layer(layer, x, pool, batch, rotations[rope] if rope else None)
+        x = self.ops.rms_norm(x[batch.logits_indices], self.final_norm, self.config.norm_eps)
+        logits = self.head(x).float()
+        if cap := self.config.logit_softcap:
+            logits = cap * torch.tanh(logits / cap)
+        return logits
+
+    def embed(self, tokens: Int[Tensor, " token"]) -> Hidden:
+        is_tied = "embedding" not in self.weights  # The head's matrix then serves as the embedding table too.
+        vectors = self.head.rows(tokens) if is_tied else self.weights["embedding"][tokens]
+        return vectors.to(self.dtype) * self.config.embedding_scale
+
+    def rotation(self, name: str, batch: Batch) -> Rotation:
+        frequencies = self.weights[f"rope.{name}"][batch.is_long]
+        angles = batch.positions[:, None] * frequencies
+        scale = self.config.rope_scales[name]
+        return Rotation(angles.cos() * scale, angles.sin() * scale)

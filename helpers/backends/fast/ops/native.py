@@ -1,0 +1,82 @@
+"""The products and attention in C++ (see `csrc/`): weights stay narrow in memory, and the arithmetic is fp32.
+
+Decoding reads every weight once for each token, so the bytes of the weights set its speed. torch's own products
+would need the weights converted to fp32 first, and are slow for a single row even then.
+"""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from helpers.axes import Float, Int
+from helpers.backends.fast.batch import Batch
+from helpers.backends.fast.kv import LayerPool
+from helpers.backends.fast.ops.torch_ops import Heads, TorchOps
+
+PANEL = 32
+"""How many outputs have their weights stored side by side."""
+DIRECT_ROWS = 128
+"""Products with more rows than this go to ATen's matmul."""
+
+
+class NativeOps(TorchOps):
+    """Only these ops can read a pool that they have written, because they transpose the keys within each block."""
+
+    panel_size = PANEL
+
+    def __init__(self, library: Path) -> None:
+        self.library = library
+        ops = load_library(library)
+        _register_output_shapes(library.stem)
+        self._linear = ops.linear.default
+        self._attention = ops.attention.default
+        self.fused_layer = ops.layer.default
+
+    def attend(self, q: Heads, k: Heads, v: Heads, pool: LayerPool, batch: Batch, window: int, scale: float) -> Heads:
+        qkv = torch.cat([q, k, v], dim=1).flatten(1)
+        mixed = self._attention(qkv, pool, batch.positions, batch.slots, batch.sequences, batch.tables, window, scale)
+        return mixed.view(q.shape)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, outputs: int) -> Float[Tensor, "token out"]:
+        return self._linear(x, weight, None, bias, outputs, DIRECT_ROWS)
+
+    def int8_linear(self, x: Tensor, levels: Tensor, scales: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
+        return self._linear(x, levels, scales, bias, outputs, DIRECT_ROWS)
+
+    def storage_dtype(self, stored: torch.dtype, arithmetic: torch.dtype) -> torch.dtype:
+        return stored if stored in (torch.bfloat16, torch.float16) else arithmetic
+
+    def pack(self, matrix: Tensor) -> Tensor:
+        """[out, in] becomes [panel, in, PANEL], which is the order in which the product reads the weights.
+
+        The result is a view. It takes that order in memory when it is copied to its place.
+        """
+        if missing_rows := -len(matrix) % PANEL:
+            matrix = F.pad(matrix, (0, 0, 0, missing_rows))
+        return matrix.unflatten(0, (-1, PANEL)).transpose(1, 2)
+
+    def unpack_rows(self, packed: Tensor, rows: Int[Tensor, " token"]) -> Tensor:
+        return packed[rows // PANEL, :, rows % PANEL].contiguous()
+
+
+def load_library(library: Path) -> Any:
+    """Register a build's ops with torch, unless a copy of the same build has already done so."""
+    ops = getattr(torch.ops, library.stem)
+    if not hasattr(ops, "linear"):
+        torch.ops.load_library(str(library))
+    return ops
+
+
+@cache
+def _register_output_shapes(namespace: str) -> None:
+    """torch.export runs a step on tensors that have no values, so it needs each op's output shape from Python."""
+
+    def linear(x: Tensor, weight: Tensor, scales: Any, bias: Any, outputs: int, direct_rows: int) -> Tensor:
+        return x.new_empty(x.shape[0], outputs)
+
+    torch.library.register_fake(f"{namespace}::linear", linear)
+    torch.library.register_fake(f"{namespace}::layer", lambda x, *_: torch.empty_like(x))

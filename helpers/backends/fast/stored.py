@@ -1,0 +1,77 @@
+"""Reading part of a tensor, whether the tensor is in a safetensors file or in memory."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+MIN_PIECE_SIZE = 2**18
+PIECES_IN_A_LARGE_TENSOR = 64
+
+
+@dataclass(frozen=True)
+class FileTensor:
+    """A tensor that stays in its file. Like a real tensor, it can be sliced along its first axis."""
+
+    file: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        # Open the file each time: an open file is mapped, and every page that was read would stay in memory.
+        with safe_open(self.file, "pt") as opened:
+            return opened.get_slice(self.name)[rows]
+
+
+Stored = Tensor | FileTensor
+
+
+def tensors_in(files: Iterable[Path]) -> dict[str, FileTensor]:
+    """List the tensors in safetensors files, without reading them."""
+    found = {}
+    dtypes: dict[str, torch.dtype] = {}
+    for file in files:
+        with safe_open(file, "pt") as opened:
+            for name in opened.keys():  # noqa: SIM118
+                header = opened.get_slice(name)
+                shape = tuple(header.get_shape())
+                if header.get_dtype() not in dtypes:  # The header has only safetensors' own name for the dtype.
+                    dtypes[header.get_dtype()] = (header[:1] if shape else opened.get_tensor(name)).dtype
+                found[name] = FileTensor(file, name, shape, dtypes[header.get_dtype()])
+    return found
+
+
+def row_ranges(parts: Sequence[Stored], multiple_of: int = 1) -> Iterator[range]:
+    """Divide the rows of the stacked `parts` into pieces that take little memory."""
+    num_rows = sum(part.shape[0] for part in parts)
+    row_size = math.prod(parts[0].shape[1:])
+    wanted = max(MIN_PIECE_SIZE / row_size, num_rows / PIECES_IN_A_LARGE_TENSOR)
+    step = math.ceil(wanted / multiple_of) * multiple_of
+    for start in range(0, num_rows, step):
+        yield range(start, min(start + step, num_rows))
+
+
+def read_rows(parts: Sequence[Stored], rows: range) -> Tensor:
+    """Return `torch.cat(parts)[rows]`, and read only those rows."""
+    pieces = []
+    first = 0
+    for part in parts:
+        start, stop = max(rows.start - first, 0), min(rows.stop - first, part.shape[0])
+        if start < stop:
+            pieces.append(part[start:stop])
+        first += part.shape[0]
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+
+def are_equal(first: Stored, second: Stored) -> bool:
+    """Compare two tensors of the same shape, a piece at a time."""
+    if first is second:
+        return True
+    return all(
+        torch.equal(read_rows([first], rows).cpu(), read_rows([second], rows).cpu()) for rows in row_ranges([first])
+    )

@@ -1,0 +1,85 @@
+"""From a checkpoint's tensors to the model's weights. A matrix is copied a few rows at a time, to save memory."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from helpers.backends.fast.families import FAMILIES, read_config
+from helpers.backends.fast.fused import fastest_layer
+from helpers.backends.fast.matching import match_tensors
+from helpers.backends.fast.memory import WeightStore, return_freed_memory
+from helpers.backends.fast.model import Model
+from helpers.backends.fast.ops.torch_ops import TorchOps
+from helpers.backends.fast.rope import rope_frequencies
+from helpers.backends.fast.stored import Stored, are_equal, read_rows, row_ranges
+from helpers.quant import w8
+
+
+@torch.no_grad()
+def build_model(
+    text_config: Any,
+    tensors: Mapping[str, Stored],
+    ops: TorchOps,
+    device: torch.device,
+    dtype: torch.dtype,
+    quant: str | None = None,
+) -> Model:
+    """Copy a text model's tensors into the form that `ops` reads. The tensors are neither changed nor kept."""
+    config = read_config(text_config)
+    family = FAMILIES[text_config.model_type]
+    matched = match_tensors(text_config, config, tensors)
+    store = WeightStore(device)
+    weights = {}
+
+    [embedding], [head] = matched.pop("embedding"), matched["head.weight"]
+    if not are_equal(embedding, head):
+        weights["embedding"] = store.copy(embedding)
+    for name, parts in matched.items():
+        if name.endswith("_norm"):
+            weights[name] = store.copy(parts[0][:].float() + family.norm_offset)
+        elif name.endswith(".bias"):
+            weights[name] = store.copy(torch.cat([part[:] for part in parts]).to(dtype))
+        else:
+            for kind, tensor in _pack_matrix(parts, store, ops, dtype, quant).items():
+                weights[name.removesuffix("weight") + kind] = tensor
+    for name in config.rope_scales:
+        rope = rope_frequencies(text_config, name, config.head_dim, family.partial_rope)
+        weights[f"rope.{name}"] = store.copy(rope.frequencies)
+
+    return_freed_memory()
+    return Model(config, weights, ops, dtype, fastest_layer(ops))
+
+
+def _pack_matrix(
+    parts: Sequence[Stored], store: WeightStore, ops: TorchOps, dtype: torch.dtype, quant: str | None
+) -> dict[str, Tensor]:
+    """Stack matrices that read the same input, so that one product does the work of all of them."""
+    num_rows = sum(part.shape[0] for part in parts)
+    num_panels = math.ceil(num_rows / ops.panel_size)
+    tensors = {}
+    for first_row, kind, piece in _converted_pieces(parts, ops, dtype, quant):
+        packed = ops.pack(piece)
+        if first_row == 0:
+            tensors[kind] = store.empty((num_panels, *packed.shape[1:]), packed.dtype)
+        first_panel = first_row // ops.panel_size
+        tensors[kind][first_panel : first_panel + len(packed)] = packed
+    return tensors
+
+
+def _converted_pieces(
+    parts: Sequence[Stored], ops: TorchOps, dtype: torch.dtype, quant: str | None
+) -> Iterator[tuple[int, str, Tensor]]:
+    """Yield each piece's first row, its kind ("weight" or "scales") and its values."""
+    widest = reduce(torch.promote_types, (part.dtype for part in parts))
+    for rows in row_ranges(parts, multiple_of=ops.panel_size):
+        piece = read_rows(parts, rows)
+        if quant == "w8":
+            levels, scales = w8.quantize(piece)
+            yield rows.start, "weight", levels
+            yield rows.start, "scales", scales
+        else:
+            yield rows.start, "weight", piece.to(ops.storage_dtype(widest, dtype))
