@@ -15,6 +15,7 @@ def doctor(
     model: Annotated[str | None, typer.Argument(help="A Hub name or a folder. Leave out to check the machine.")] = None,
     reference: Annotated[str | None, typer.Option(help="The unquantized model, to compare each layer with.")] = None,
     quant: Annotated[str | None, typer.Option(help="Load MODEL in nf4 or int8.")] = None,
+    revision: options.Revision = None,
     adapter: options.Adapter = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
@@ -23,8 +24,8 @@ def doctor(
     if model is not None:
         from helpers.doctor.checkpoint import diagnose
 
-        report = diagnose(model, reference, quant=quant, adapter=adapter, device=device, dtype=dtype)
-    elif reference or quant or adapter or device or dtype:
+        report = diagnose(model, reference, revision=revision, quant=quant, adapter=adapter, device=device, dtype=dtype)
+    elif reference or revision or quant or adapter or device or dtype:
         raise UsageError("Those options describe a model; name one, as in `decodelab doctor MODEL --reference BASE`.")
     else:
         from helpers.doctor.machine import examine_machine

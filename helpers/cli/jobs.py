@@ -16,6 +16,7 @@ def generate(
     file: Annotated[Path, typer.Argument(help='JSON Lines: on each line "prompt" or "messages", and perhaps "id".')],
     out: Annotated[Path, typer.Option(help="Where the answers go, one line for each row, in order.")],
     model: options.Model = None,
+    revision: options.Revision = None,
     template: options.Template = None,
     quant: options.Quant = None,
     adapter: options.Adapter = None,
@@ -46,6 +47,7 @@ def generate(
 
     settings = Settings(
         model=model or course_model(),
+        revision=revision,
         quant=quant,
         adapter=adapter,
         dtype=dtype,

@@ -10,6 +10,7 @@ from typer import Option
 from helpers.errors import UsageError
 
 Model = Annotated[str | None, Option(help="A Hub name or a folder. By default, the course's model.")]
+Revision = Annotated[str | None, Option(help="The branch, tag or commit of a model on the Hub. By default, main.")]
 Quant = Annotated[str | None, Option(help="nf4 or int8, or w8 with --fast.")]
 Adapter = Annotated[str | None, Option(help="A LoRA adapter's Hub name or folder.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps. By default, the best there is.")]

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from helpers.cli import options
+
 app = typer.Typer()
 
 
@@ -12,6 +14,7 @@ app = typer.Typer()
 def export(
     model: Annotated[str, typer.Argument(help="A Hub name or a folder, of a model that --fast can run.")],
     out: Annotated[Path, typer.Option(help="A new or empty folder for the package.")],
+    revision: options.Revision = None,
     quant: Annotated[str | None, typer.Option(help="w8 stores the weights as int8.")] = None,
     adapter: Annotated[str | None, typer.Option(help="A LoRA adapter to merge in.")] = None,
     device: Annotated[str | None, typer.Option(help="cpu or cuda. By default, CUDA if there is one.")] = None,
@@ -24,6 +27,6 @@ def export(
     from helpers.aot import exporting
 
     folder = exporting.export(
-        model, out, quant=quant, adapter=adapter, device=device, dtype=dtype, max_length=max_length
+        model, out, quant=quant, adapter=adapter, device=device, dtype=dtype, max_length=max_length, revision=revision
     )
     typer.echo(f"Wrote {folder}. Run it with helpers.load({str(folder)!r}).")

@@ -23,6 +23,7 @@ class Settings:
     """The arguments of `load` and `generate`, except the device and the batch size, which may change between runs."""
 
     model: str
+    revision: str | None
     quant: str | None
     adapter: str | None
     dtype: str | None
@@ -37,7 +38,7 @@ class Settings:
 
     def load(self, device: str | None) -> Options:
         """Load the model, and return the options of its requests."""
-        lm = load(self.model, self.quant, self.adapter, device, self.dtype, self.fast)
+        lm = load(self.model, self.quant, self.adapter, device, self.dtype, self.fast, revision=self.revision)
         draft: Any = self.draft
         if draft not in (None, "lookup"):
             draft = load(draft, device=device, dtype=self.dtype, fast=self.fast)
@@ -49,8 +50,9 @@ class Settings:
         chosen = pick_device(device)
         described = asdict(self)
         described |= described.pop("sampling")
+        del described["revision"]  # The model's fingerprint holds the commit, whichever branch or tag named it.
         described |= {
-            "model": fingerprint(self.model),
+            "model": fingerprint(self.model, self.revision),
             "adapter": self.adapter and fingerprint(self.adapter),
             "draft": self.draft if self.draft in (None, "lookup") else fingerprint(str(self.draft)),
             "device": chosen.type,  # A seed gives other random numbers on each kind of device.
@@ -63,14 +65,16 @@ class Settings:
     def _base(self) -> dict[str, str]:
         """If the model is an adapter, also describe its base, which could change while the adapter stays the same."""
         name = as_name(self.model)
-        return {"base": fingerprint(Checkpoint.find(name).name)} if is_adapter(name) else {}
+        if not is_adapter(name, self.revision):
+            return {}
+        return {"base": fingerprint(Checkpoint.find(name, revision=self.revision).name)}
 
 
-def fingerprint(model: str) -> str:
+def fingerprint(model: str, revision: str | None = None) -> str:
     """A Hub repository's commit, or a hash of a folder's files, so that a model may move but not change."""
     name = as_name(model)
     if not Path(name).is_dir():
-        config = find_file(name, "config.json") or find_file(name, "adapter_config.json")
+        config = find_file(name, "config.json", revision) or find_file(name, "adapter_config.json", revision)
         return f"{config.parent.name[:12] if config else 'unknown'} of {name}"
     digest = hashlib.sha256()
     for path in sorted({path for pattern in MODEL_FILES for path in Path(name).glob(pattern)}):
