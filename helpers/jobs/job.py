@@ -81,8 +81,9 @@ def _private_copy(source: Path, out: Path, overwrite: bool) -> Iterator[IO[str]]
     if not overwrite:
         refuse_other_output(out)
     try:
-        if out.exists():
-            out.open("r+b").close()  # Fails on a read-only output, and changes nothing.
+        for path in (out, progress_path(out)):
+            if path.exists():
+                path.open("r+b").close()  # Fails on a read-only file, and changes nothing.
         out.parent.mkdir(parents=True, exist_ok=True)
         with (
             source.open(encoding="utf-8", errors="surrogateescape") as original,
