@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors.torch import save_file
@@ -66,7 +66,7 @@ def export(
         tokenizer = tokenizer_for(model, tokenizer)
         read_source = partial(sources.from_transformers, model)
     else:
-        checkpoint = Checkpoint.find(model, adapter, revision)
+        checkpoint = Checkpoint.find(cast(Name, model), adapter, revision)
         config = checkpoint.text_config
         tokenizer = checkpoint.load_tokenizer() if tokenizer is None else tokenizer
         read_source = partial(sources.from_checkpoint, checkpoint)
