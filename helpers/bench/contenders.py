@@ -124,7 +124,8 @@ def _transformers(lm: LanguageModel, compiled: bool) -> Runner:
 def _bytes_read(lm: LanguageModel) -> int:
     """Leave out an embedding table that is not also the head, because a step reads only one vector of it."""
     backend: Any = lm.backend
-    if hasattr(backend, "model"):
-        unread = 0 if backend.model.config.tie_word_embeddings else backend.model.get_input_embeddings().weight.nbytes
-        return backend.model.get_memory_footprint() - unread
-    return backend.bytes_read()
+    if hasattr(backend, "bytes_read"):
+        return backend.bytes_read()
+    model = lm.as_transformers()
+    unread = 0 if model.config.tie_word_embeddings else model.get_input_embeddings().weight.nbytes
+    return model.get_memory_footprint() - unread

@@ -13,6 +13,7 @@ from helpers.bench.prompts import fitted, prose
 from helpers.bench.subject import BACKENDS, Subject
 from helpers.bench.timing import Figure, in_fresh_process, progress, time_on
 from helpers.errors import UsageError
+from helpers.loader import load
 from helpers.loading.checkpoint import Checkpoint
 
 
@@ -32,15 +33,15 @@ def measure(subject: Subject) -> Iterator[Figure]:
 
 def _loading(subject: Subject) -> Iterator[Figure]:
     modules = in_fresh_process(_modules_for_loading, subject)
-    tokenizer_size = in_fresh_process(_tokenizer_size, subject, modules)
     for name, quant in {"fast": None, "fast w8": "w8"}.items():
         progress(f"loading {name}")
-        peak, weights = in_fresh_process(_loading_peak, subject, modules, quant)
+        peak, weights = in_fresh_process(_loading_peak, subject, modules, quant, True)
+        model_peak, _ = in_fresh_process(_loading_peak, subject, modules, quant, False)
         sizes = {
             "weights kept": weights,
             "peak": peak,
-            "tokenizer": tokenizer_size,
-            "peak less the tokenizer": peak - tokenizer_size,
+            "peak with the tokenizer already loaded": model_peak,
+            "the tokenizer's share": peak - model_peak,
         }
         for part, size in sizes.items():
             yield Figure(part, f"loading {name}, beyond the imports", "MB", [size], "weights kept")
@@ -67,19 +68,12 @@ def _reset_peak(subject: Subject) -> float:
     return peak_megabytes(subject.device)
 
 
-def _tokenizer_size(subject: Subject, modules: list[str]) -> float:
-    """Return the megabytes that a loaded tokenizer keeps. What it needs only while it is parsed is not counted."""
-    _import_all(modules)
-    before = _reset_peak(subject)
-    _tokenizer = Checkpoint.find(subject.model).load_tokenizer()  # The name keeps it alive until it is measured.
-    return _reset_peak(subject) - before
-
-
-def _loading_peak(subject: Subject, modules: list[str], quant: str | None) -> tuple[float, float]:
+def _loading_peak(subject: Subject, modules: list[str], quant: str | None, with_tokenizer: bool) -> tuple[float, float]:
     """Return the peak of `load`, and the size of the weights that it keeps, in megabytes."""
     _import_all(modules)
+    tokenizer = None if with_tokenizer else Checkpoint.find(subject.model).load_tokenizer()
     before = _reset_peak(subject)
-    backend: Any = subject.load(fast=True, quant=quant).backend
+    backend: Any = load(subject.model, quant, device=subject.device, fast=True, tokenizer=tokenizer).backend
     return peak_megabytes(subject.device) - before, backend.weight_bytes() / 1e6
 
 

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import torch
 
-from helpers.backends.fast.backend import FastBackend
 from helpers.bench.random_models import RANDOM_MODELS, random_model, save_random_model, word_tokenizer
 from helpers.bench.timing import seconds
 from helpers.decoding.padding import left_pad
@@ -55,10 +54,7 @@ class Subject:
         sizes = RANDOM_MODELS[self.model]
         chosen = pick_dtype(dtype, self.device)
         model = random_model(sizes, self.device, chosen)
-        tokenizer = word_tokenizer(sizes.vocab_size)
-        if not fast:
-            return LanguageModel(model, tokenizer)
-        return LanguageModel.from_backend(FastBackend.from_transformers(model, self.device, chosen, quant), tokenizer)
+        return load(model, quant, dtype=chosen, fast=fast, tokenizer=word_tokenizer(sizes.vocab_size))
 
 
 def ignore_eos(lm: LanguageModel) -> LanguageModel:
