@@ -69,6 +69,7 @@ def test_the_library_names_itself_only_in_import_statements():
     """A module's name in a string would lead to the project's helpers.py. Use `__name__` or `__package__` there."""
     root = Path(helpers.__file__).parent
     files = [path for path in root.rglob("*.py") if path.relative_to(root).parts[0] not in ("course", "cli")]
+    files.remove(root / "bench" / "paired" / "worker.py")  # A process of its own, for another checkout's `helpers`.
     unrenamed = re.compile(r"""(import_module|files)\(f?["']helpers|"-m", "helpers|^\s*import helpers\.""", re.M)
     assert [path.name for path in files if unrenamed.search(path.read_text(encoding="utf-8"))] == []
 
