@@ -10,6 +10,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 NAME, COMMIT = "some/model", "a" * 40
+REVISIONS = ("main", "v1", COMMIT)
 
 
 class MockHub(ThreadingHTTPServer):
@@ -44,6 +45,10 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(fault, b"Come back later", {})
         elif NAME not in path:
             self._send(404, b"", {"X-Error-Code": "RepoNotFound"})
+        elif "/resolve/" in path and path.split("/")[4] not in REVISIONS:
+            self._send(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        elif "/revision/" in path and not path.endswith(REVISIONS):
+            self._send(404, b"", {"X-Error-Code": "RevisionNotFound"})
         elif path.startswith("/api/"):
             self._send_listing(path)
         else:

@@ -18,17 +18,17 @@ from tests.support import save_tiny
 pytestmark = pytest.mark.slow
 
 
-def try_loading(cache, disk_error=None):
+def try_loading(cache, disk_error=None, revision=None):
     """Return "loaded" or the refusal, and the pauses that the client asked for before its retries."""
     failure = disk_error and OSError(disk_error, os.strerror(disk_error))
     with (
         patch.object(constants, "HF_HUB_CACHE", str(cache)),
-        patch.object(outages, "PATIENCE_SECONDS", 2),
+        patch.object(outages, "TIMEOUT_SECONDS", 2),
         patch("huggingface_hub.file_download.http_get", side_effect=failure) if failure else nullcontext(),
         patch("time.sleep") as sleep,
     ):
         try:
-            assert helpers.load(NAME).tokenizer.chat_template
+            assert helpers.load(NAME, revision=revision).tokenizer.chat_template
             outages._answers.clear()  # As if some time had passed. A failed load must forget by itself.
             outcome = "loaded"
         except helpers.UsageError as error:
@@ -106,6 +106,19 @@ def test_half_a_model_in_an_outage_is_not_blamed_on_its_format(load, file):
 def test_a_disk_that_takes_no_more_is_named(load, tmp_path, number, cure):
     refusal, _ = load(disk_error=number)
     assert str(tmp_path) in refusal and cure in refusal
+
+
+def test_a_revision_is_downloaded_and_then_loads_in_an_outage(load, hub):
+    assert "has no revision 'v9'" in load(revision="v9")[0]
+    assert load(revision="v1") == ("loaded", 0)
+    assert not [request for request in hub.requests if request.startswith("GET") and "/main" in request]
+    assert load(503, revision="v1") == ("loaded", 0)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "generation_config"])
+def test_a_file_that_the_hub_fails_to_find_is_not_taken_for_absent(load, file):
+    assert "try again" in load(503, f"HEAD {file}")[0]
+    assert load() == ("loaded", 0)
 
 
 def test_a_mirror_without_the_api_is_no_outage(load):

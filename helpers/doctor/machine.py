@@ -1,4 +1,4 @@
-"""What works on this machine. Nothing here uses the network, and a broken package is a finding, not a crash."""
+"""What works on this machine. Nothing here uses the network, and a broken package is reported as a finding."""
 
 import platform
 import shutil
@@ -40,12 +40,13 @@ def examine_machine() -> Report:
     return Report(tuple(findings))
 
 
-def _package(name: str, purpose: str, exercise: Callable[[], None] | None = None) -> Finding:
+def _package(name: str, purpose: str, try_out: Callable[[], None] | None = None) -> Finding:
+    """Import a package, or call `try_out` if an import would not show that the package works."""
     try:
-        if exercise is None:
+        if try_out is None:
             import_module(name)
         else:
-            exercise()
+            try_out()
         return Finding("ok", name, version(name))
     except Exception as error:  # A broken native library can raise anything.
         reason = _first_line(error.__cause__ or error)
@@ -64,7 +65,8 @@ def _run_nf4() -> None:
 
     functional = import_bitsandbytes().functional
     weight = torch.ones(64, 64, device="cuda" if torch.cuda.is_available() else "cpu")
-    torch.testing.assert_close(functional.dequantize_4bit(*functional.quantize_4bit(weight, quant_type="nf4")), weight)
+    packed, quant_state = functional.quantize_4bit(weight, quant_type="nf4")
+    torch.testing.assert_close(functional.dequantize_4bit(packed, quant_state), weight)
 
 
 def _device() -> Finding:
@@ -81,7 +83,8 @@ def _device() -> Finding:
         return Finding("fault", "device", f"Nothing can run ({reason}); install the torch that suits this machine.")
     if device.type == "cuda":
         gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-        return Finding("ok", "device", f"{', '.join(f'{g.name} ({_gib(g.total_memory)})' for g in gpus)}, in {dtype}")
+        names = ", ".join(f"{gpu.name} ({_gib(gpu.total_memory)})" for gpu in gpus)
+        return Finding("ok", "device", f"{names}, in {dtype}")
     if shutil.which("nvidia-smi"):
         cure = "update the driver, or check CUDA_VISIBLE_DEVICES" if torch.version.cuda else "install its CUDA build"
         return Finding("note", "device", f"{device.type}: NVIDIA's tools are here, but torch sees no GPU; {cure}.")
@@ -112,7 +115,7 @@ def _compiler() -> Finding:
         return Finding("ok", "C++ compiler", compiler)
     except UsageError as error:
         problem = str(error)
-    except Exception as error:  # The compiler failed, or the import did, which needs torch.
+    except Exception as error:  # Either the compiler failed, or the import above failed because torch is broken.
         problem = f"A line can't be compiled ({_first_line(error)}); install a C++ compiler, or set CXX to its path."
     return Finding("note", "C++ compiler", f"{problem} Export and the compiling demos need one, and no exercise does.")
 

@@ -1,4 +1,4 @@
-"""What a doctor found."""
+"""The findings of `diagnose` and `decodelab doctor`."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -7,7 +7,7 @@ from typing import Literal
 @dataclass(frozen=True)
 class Finding:
     status: Literal["ok", "note", "fault"]
-    """A note is worth knowing, and stops nothing from working."""
+    """A note is worth knowing, but is not a fault."""
     subject: str
     message: str
 
@@ -17,7 +17,7 @@ class Report:
     findings: tuple[Finding, ...]
     first_bad_layer: str | None = None
     kl: float | None = None
-    """The mean KL divergence from the reference, in nats a token, if there was one."""
+    """The mean KL divergence from the reference, in nats per token. It is None if there was no reference."""
 
     @property
     def faults(self) -> list[Finding]:

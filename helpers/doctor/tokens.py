@@ -1,4 +1,4 @@
-"""Faults in what surrounds the weights: the vocabulary, the pad token, the terminators and the chat template."""
+"""Faults outside the weights: in the vocabulary, the pad token, the terminators and the chat template."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,20 +11,23 @@ from helpers.text.templates import PROBE, Template, automatic_prefix
 
 
 def examine_tokens(model: Any, tokenizer: Any) -> Iterator[Finding]:
-    rows = len(model.get_input_embeddings().weight)
-    if len(tokenizer) > rows:
+    vocab_size = len(model.get_input_embeddings().weight)
+    if len(tokenizer) > vocab_size:
         cure = "use the model's own tokenizer, or call resize_token_embeddings and train the new rows"
-        yield Finding("fault", "vocabulary", f"The tokenizer has {len(tokenizer)} tokens, the model {rows}; {cure}.")
-    yield _pad(model, tokenizer, rows)
-    yield _terminators(model, tokenizer, rows)
+        yield Finding(
+            "fault", "vocabulary", f"The tokenizer has {len(tokenizer)} tokens, the model {vocab_size}; {cure}."
+        )
+    yield _pad(model, tokenizer, vocab_size)
+    yield _terminators(model, tokenizer, vocab_size)
     yield _template(tokenizer)
 
 
-def _pad(model: Any, tokenizer: Any, rows: int) -> Finding:
+def _pad(model: Any, tokenizer: Any, vocab_size: int) -> Finding:
     pad = tokenizer.pad_token_id
-    for index in (pad, getattr(model.generation_config, "pad_token_id", None)):
-        if index is not None and not 0 <= index < rows:
-            message = f"The pad id {index} is outside the embedding's {rows} rows; pad with a token that the model has."
+    for token_id in (pad, getattr(model.generation_config, "pad_token_id", None)):
+        if token_id is not None and not 0 <= token_id < vocab_size:
+            cure = "pad with a token that the model has"
+            message = f"The pad id {token_id} is outside the embedding's {vocab_size} rows; {cure}."
             return Finding("fault", "pad", message)
     if pad is None:
         message = "There is no pad token. helpers needs none; for transformers, set pad_token = eos_token and pad left."
@@ -35,24 +38,25 @@ def _pad(model: Any, tokenizer: Any, rows: int) -> Finding:
     return Finding("ok", "pad", tokenizer.pad_token)
 
 
-def _terminators(model: Any, tokenizer: Any, rows: int) -> Finding:
-    """helpers stops on every terminator that anything names. transformers reads the generation config alone."""
-    configured, needed = configured_end_ids(model.generation_config), Template(tokenizer).end_ids
+def _terminators(model: Any, tokenizer: Any, vocab_size: int) -> Finding:
+    """This library stops at the end tokens of the configs and the template. transformers reads only the config's."""
+    configured = configured_end_ids(model.generation_config)
+    needed = Template(tokenizer).end_ids
 
-    def spelt(ids: frozenset[int]) -> str:
-        return ", ".join(f"{tokenizer.convert_ids_to_tokens(index)} ({index})" for index in sorted(ids))
+    def describe(ids: frozenset[int]) -> str:
+        return ", ".join(f"{tokenizer.convert_ids_to_tokens(token_id)} ({token_id})" for token_id in sorted(ids))
 
-    if outside := sorted(index for index in configured | needed if not 0 <= index < rows):
-        message = f"The model has {rows} tokens and can never write {outside[0]}; correct eos_token_id."
+    if outside := sorted(token_id for token_id in configured | needed if not 0 <= token_id < vocab_size):
+        message = f"The model has {vocab_size} tokens and can never write {outside[0]}; correct eos_token_id."
     elif not configured | needed:
         message = "Nothing ends a reply; set eos_token_id in generation_config.json."
     elif missed := needed - configured:
         message = (
-            f"Replies end with {spelt(missed)}, where transformers' generate() won't stop; "
+            f"Replies end with {describe(missed)}, where transformers' generate() won't stop; "
             f"set eos_token_id to {sorted(configured | needed)} in generation_config.json."
         )
     else:
-        return Finding("ok", "terminators", spelt(configured))
+        return Finding("ok", "terminators", describe(configured))
     return Finding("fault", "terminators", message)
 
 
@@ -83,11 +87,11 @@ def _template(tokenizer: Any) -> Finding:
     return Finding("ok", "template", "renders a conversation")
 
 
-def _has_assistant_header(template: Template, asked: str) -> bool:
-    """Llama 2's format has none: there a reply follows the question directly."""
+def _has_assistant_header(template: Template, question_text: str) -> bool:
+    """Whether text stands between a question and its reply. In Llama 2's format, the reply follows directly."""
     exchange = [{"role": "user", "content": PROBE}, {"role": "assistant", "content": "REPLY"}]
     try:
         before_reply = template.render(exchange, add_generation_prompt=False).partition("REPLY")[0]
     except UsageError:
         return False
-    return before_reply.startswith(asked) and bool(before_reply.removeprefix(asked).strip())
+    return before_reply.startswith(question_text) and bool(before_reply.removeprefix(question_text).strip())

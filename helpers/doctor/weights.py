@@ -1,4 +1,4 @@
-"""Faults in the weights: overflow, a layer unlike the reference's, a GPTQ layer that contradicts its settings."""
+"""Faults in the weights: overflows, layers that differ from the reference's, and misread GPTQ layers."""
 
 from collections.abc import Iterator
 from math import log
@@ -19,7 +19,7 @@ from helpers.quant.gptq.settings import Settings
 from helpers.quant.tracing import LayerTrace, plain_name, trace_layers
 
 FP16_MAX = torch.finfo(torch.float16).max
-HEAVY_DAMAGE = 1.0  # nats a token
+HEAVY_DAMAGE = 1.0  # A KL divergence, in nats per token.
 
 
 def examine_weights(
@@ -27,27 +27,27 @@ def examine_weights(
 ) -> Report:
     traces, logits = trace_layers(model, ids, reference, tolerance)
     misreads = dict(_misreads(model))
-    findings = [_overflow(traces, model.dtype)]
+    findings = [_find_overflow(traces, model.dtype)]
     if misreads:
         name, cause = next(iter(misreads.items()))
         findings.append(Finding("fault", "GPTQ", f"{name} {cause} Layers affected: {len(misreads)}."))
     elif (layers := gptq_layers(model).values()) and seems_mislabelled(layers):
         message = f"The zero points average one level from the middle, so probably {format_cure(layers)}."
         findings.append(Finding("fault", "GPTQ", message))
-    first = next((trace.name for trace in traces if trace.is_bad or trace.name in misreads), None)
+    first_bad_layer = next((trace.name for trace in traces if trace.is_bad or trace.name in misreads), None)
     kl = None
     if reference is not None:
-        findings.append(_departure(traces))
+        findings.append(_compare_layers(traces))
     if logits.isfinite().all():
         if reference is not None:
             kl = _kl(reference, ids, logits)
-            findings.append(_damage(kl, has_bad_layer=first is not None))
+            findings.append(_damage(kl, has_bad_layer=first_bad_layer is not None))
         elif is_text:
             findings.append(_fluency(ids, logits))
-    return Report(tuple(findings), first, kl)
+    return Report(tuple(findings), first_bad_layer, kl)
 
 
-def _overflow(traces: list[LayerTrace], dtype: torch.dtype) -> Finding:
+def _find_overflow(traces: list[LayerTrace], dtype: torch.dtype) -> Finding:
     kind = dtype_name(dtype)
     for trace in traces:
         if trace.overflows:
@@ -66,7 +66,7 @@ def _overflow(traces: list[LayerTrace], dtype: torch.dtype) -> Finding:
     return Finding("ok", "overflow", f"none in {kind}; the largest value is {highest.peak:.5g}, in {highest.name}")
 
 
-def _departure(traces: list[LayerTrace]) -> Finding:
+def _compare_layers(traces: list[LayerTrace]) -> Finding:
     compared = [trace for trace in traces if trace.error is not None and not trace.overflows]
     for trace in compared:
         if trace.is_bad:
@@ -81,12 +81,12 @@ def _departure(traces: list[LayerTrace]) -> Finding:
 
 
 def _misreads(model: Any) -> Iterator[tuple[str, str]]:
-    """Hold each GPTQ layer to what the checkpoint's settings promise. This needs no reference."""
-    stated = getattr(model.config, "quantization_config", None)
-    if not isinstance(stated, dict):  # Another loader's config is an object, and its layers are not ours.
+    """Yield each GPTQ layer that contradicts the checkpoint's settings, and the cause. This needs no reference."""
+    quantization_config = getattr(model.config, "quantization_config", None)
+    if not isinstance(quantization_config, dict):  # Other loaders store an object here, and don't use GptqLinear.
         return
     for name, layer in gptq_layers(model).items():
-        if cause := _misread(layer, Settings.from_config(stated).of_layer(plain_name(name))):
+        if cause := _misread(layer, Settings.from_config(quantization_config).of_layer(plain_name(name))):
             yield plain_name(name), cause
 
 
@@ -109,8 +109,8 @@ def _misread(layer: GptqLinear, settings: Settings) -> str | None:
 def _kl(reference: Any, ids: Int[Tensor, "batch seq"], logits: Float[Tensor, "batch seq vocab"]) -> float:
     with evaluating(reference.modules()):
         expected = reference(input_ids=ids.to(reference.device), use_cache=False).logits.cpu()
-    shared = min(expected.shape[-1], logits.shape[-1])
-    return mean_kl(expected[..., :shared], logits[..., :shared])
+    vocab_size = min(expected.shape[-1], logits.shape[-1])
+    return mean_kl(expected[..., :vocab_size], logits[..., :vocab_size])
 
 
 def _damage(kl: float, has_bad_layer: bool) -> Finding:
@@ -122,8 +122,9 @@ def _damage(kl: float, has_bad_layer: bool) -> Finding:
 
 
 def _fluency(ids: Int[Tensor, "batch seq"], logits: Float[Tensor, "batch seq vocab"]) -> Finding:
-    loss, guessing = F.cross_entropy(logits[0, :-1], ids[0, 1:]).item(), log(logits.shape[-1])
-    message = f"The loss on the text is {loss:.2f} nats a token, where guessing gives {guessing:.2f}"
-    if loss < 0.8 * guessing:
+    loss = F.cross_entropy(logits[0, :-1], ids[0, 1:]).item()
+    uniform_loss = log(logits.shape[-1])
+    message = f"The loss on the text is {loss:.2f} nats a token, where guessing gives {uniform_loss:.2f}"
+    if loss < 0.8 * uniform_loss:
         return Finding("ok", "fluency", message)
     return Finding("note", "fluency", f"{message}, so expect gibberish; pass a reference to find the layer.")

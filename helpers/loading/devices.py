@@ -10,19 +10,19 @@ DTYPES |= {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 def pick_device(device: str | torch.device | None = None) -> torch.device:
     """CUDA if there is one, then Apple's MPS, then the CPU."""
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0  # It counts those with too old a driver too.
-    present = {"cuda": gpus, "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0  # device_count includes unusable GPUs.
+    counts = {"cuda": gpus, "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     if device is None:
-        return torch.device(next(kind for kind, count in present.items() if count))
+        return torch.device(next(kind for kind, count in counts.items() if count))
     kind, _, index = str(device).partition(":")
-    if not (index or "0").isdigit() or int(index or 0) >= present.get(kind, 0):
-        usable = ", ".join(kind for kind, count in present.items() if count)
+    if not (index or "0").isdigit() or int(index or 0) >= counts.get(kind, 0):
+        usable = ", ".join(kind for kind, count in counts.items() if count)
         raise UsageError(f"This machine has no device {str(device)!r}; leave device out, or use one of: {usable}.")
     return torch.device(device)
 
 
 def pick_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype:
-    """16 bits on a GPU, and fp32 on a CPU, where bf16 can be many times slower. The checkpoint has no say."""
+    """16 bits on a GPU, and fp32 on a CPU, where bf16 can be many times slower. The stored dtype is ignored."""
     if dtype is None:
         if device.type == "cuda":
             return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16

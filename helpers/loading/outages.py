@@ -1,6 +1,6 @@
 """Noticing that the Hugging Face Hub can't be used, so that its client goes straight to the cache.
 
-Left alone, the client retries each file for 23 seconds or more, even when the whole model is cached.
+Otherwise the client retries each file for 23 seconds or more, even when the whole model is cached.
 """
 
 import time
@@ -9,8 +9,8 @@ from pathlib import Path
 
 from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url, model_info
 
-PATIENCE_SECONDS = 5
-MEMORY_SECONDS = 15  # One load makes several calls to the client, and they share an answer.
+TIMEOUT_SECONDS = 5
+CACHE_SECONDS = 15  # One load makes several calls to the client, and they all use one check of the Hub.
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ _answers: dict[str, tuple[float, Outage | None]] = {}
 
 
 def outage_after_failure(name: str) -> Outage | None:
-    """The outage under which a load began, or one that has begun since. The next load asks the Hub afresh."""
+    """The outage under which a load began, or one that has begun since. The next load asks the Hub again."""
     _, known = _answers.pop(name, (0, None))
     outage = known or current_outage(name)
     _answers.pop(name, None)
@@ -47,7 +47,7 @@ def current_outage(name: str) -> Outage | None:
         return None
     if constants.HF_HUB_OFFLINE:
         return SWITCHED_OFF
-    if name not in _answers or time.monotonic() - _answers[name][0] > MEMORY_SECONDS:
+    if name not in _answers or time.monotonic() - _answers[name][0] > CACHE_SECONDS:
         found = _ask_for_a_file(name) or _ask_the_api(name)
         _answers[name] = time.monotonic(), found
     return _answers[name][1]
@@ -56,7 +56,7 @@ def current_outage(name: str) -> Outage | None:
 def _ask_for_a_file(name: str) -> Outage | None:
     """A refusal, such as 404, is no outage: the Hub is there, and the load will report what it says."""
     try:
-        metadata = get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=PATIENCE_SECONDS)
+        metadata = get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=TIMEOUT_SECONDS)
     except errors.HFValidationError:
         return None
     except Exception as error:  # Each release of the client has its own HTTP library, and so its own errors.
@@ -72,7 +72,7 @@ def _ask_for_a_file(name: str) -> Outage | None:
 def _ask_the_api(name: str) -> Outage | None:
     """The API has a rate limit of its own. Any other failure is no outage, since a mirror may have no API."""
     try:
-        model_info(name, timeout=PATIENCE_SECONDS)
+        model_info(name, timeout=TIMEOUT_SECONDS)
     except Exception as error:
         return BUSY if status_of(error) in (429, 503) else None
     return None

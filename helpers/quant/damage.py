@@ -1,4 +1,4 @@
-"""How far a quantized model is from the one that it was made from."""
+"""Measuring how far a quantized model is from the original model."""
 
 from importlib.resources import files
 
@@ -21,10 +21,10 @@ def relative_error(reference: Float[Tensor, "*shape"], actual: Float[Tensor, "*s
 
 
 def calibration_text() -> str:
-    """English prose to quantize on."""
+    """English prose for calibrating a quantizer."""
     return (files(__package__) / "calibration.txt").read_text(encoding="utf-8")
 
 
 def held_out_text() -> str:
-    """English prose to measure on. It shares no subject with `calibration_text`."""
+    """English prose for measuring the damage. It shares no subject with `calibration_text`."""
     return (files(__package__) / "held_out.txt").read_text(encoding="utf-8")

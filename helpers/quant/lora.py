@@ -1,4 +1,4 @@
-"""LoRA adapters through PEFT: putting one on a model, and merging it without rounding it away."""
+"""LoRA adapters through PEFT: putting an adapter on a model, and merging it into the weights."""
 
 import re
 from collections.abc import Iterator
@@ -19,12 +19,12 @@ from helpers.quant.dense import dequantize_model
 from helpers.quant.gptq.linear import GptqLinear
 
 SAVED_TWICE = re.compile(r"\.(modules_to_save\.\w+|trainable_tokens_delta)$")
-"""PEFT saves what was trained of a resized embedding under a second name too, which it never reads."""
+"""PEFT saves the trained part of a resized embedding under two names, and never reads this one."""
 
 
 def import_peft() -> Any:
     with suppress(UsageError):
-        bnb.import_bitsandbytes()  # PEFT would import it anyway, and less quietly.
+        bnb.import_bitsandbytes()  # Otherwise PEFT imports bitsandbytes, with its warnings and its download.
     try:
         return import_module("peft")
     except ImportError as error:
@@ -37,7 +37,7 @@ def has_adapter(model: Any) -> bool:
 
 
 def attach(model: Any, folder: Path) -> Any:
-    """Wrap a model in the adapter that a folder holds, all of which must fit."""
+    """Wrap a model in the adapter that a folder holds. Every tensor of the adapter must fit the model."""
     peft = import_peft()
     with explaining_failures(str(folder)):
         config = peft.PeftConfig.from_pretrained(str(folder))
@@ -49,14 +49,16 @@ def attach(model: Any, folder: Path) -> Any:
     config.inference_mode = True
     config._register_custom_module({GptqLinear: peft.tuners.lora.Linear})
     base = config.base_model_name_or_path or "the model that it was trained on"
-    with _through_peft(f"The adapter {folder} doesn't fit this model", f"load it on {base}, as it was trained"):
+    with _explaining_peft_errors(
+        f"The adapter {folder} doesn't fit this model", f"load it on {base}, as it was trained"
+    ):
         _grow_vocabulary(model, weights)
         return _wrap(model, config, weights).eval()
 
 
 def _why_it_would_run_wrongly(config: Any, model: Any) -> str | None:
-    """PEFT loads each of these without complaint."""
-    if config.alora_invocation_tokens:  # PEFT looks for them in the tokens fed, and a cached step feeds only one.
+    """Find the kinds of adapter that PEFT would load without an error, and that would then give wrong answers."""
+    if config.alora_invocation_tokens:  # PEFT looks for these tokens in the input, but a decode step has only one.
         return "is an aLoRA, which only PEFT's own generate() switches on; pass a plain LoRA adapter"
     if str(config.init_lora_weights).startswith(("pissa_niter", "lora_ga")):
         return (
@@ -69,7 +71,7 @@ def _why_it_would_run_wrongly(config: Any, model: Any) -> str | None:
 
 
 def _peft_misreads(layer: Any) -> bool:
-    """PEFT knows nothing of our GPTQ layer, and on a CPU it drops an int8 layer's scales after one pass."""
+    """Whether PEFT dequantizes this layer wrongly. It can't read a GptqLinear, and on a CPU it loses int8 scales."""
     if bnb.is_4bit(layer):
         return bnb.cpu_kernel_misreads(layer)
     return isinstance(layer, GptqLinear) or (bnb.is_bnb(layer) and layer.weight.is_cpu)
@@ -78,29 +80,29 @@ def _peft_misreads(layer: Any) -> bool:
 def _grow_vocabulary(model: Any, weights: dict[str, Tensor]) -> None:
     """A fine-tune that added tokens, often a pad token, saves its longer embedding with the adapter."""
     embedding = model.get_input_embeddings().weight
-    owners = [name for name, weight in model.named_parameters(remove_duplicate=False) if weight is embedding]
+    embedding_names = [name for name, weight in model.named_parameters(remove_duplicate=False) if weight is embedding]
     for key, saved in weights.items():
         name = key.removeprefix("base_model.model.").replace(".token_adapter", "").replace(".base_layer", "")
-        if name in owners and len(saved) != len(embedding):  # A tied head is an owner too.
+        if name in embedding_names and len(saved) != len(embedding):  # A tied head has the embedding's weight too.
             model.resize_token_embeddings(len(saved), mean_resizing=False)
             return
 
 
 def _wrap(model: Any, config: Any, weights: dict[str, Tensor]) -> Any:
-    """PEFT only warns of a tensor that is missing or has no place, and then runs part of a fine-tune."""
+    """Add the adapter. If a tensor is missing or has no place, PEFT only warns, so raise an error here."""
     peft = import_peft()
     wrapped = peft.get_peft_model(model, config)
     result = peft.set_peft_model_state_dict(wrapped, weights)
     missing = [name for name in result.missing_keys if "lora_" in name]
     unexpected = [name for name in result.unexpected_keys if not SAVED_TWICE.search(name)]
-    if stray := missing + unexpected:
-        raise ValueError(f"they don't both have {stray[0]}")
+    if unmatched := missing + unexpected:
+        raise ValueError(f"they don't both have {unmatched[0]}")
     return wrapped
 
 
 @contextmanager
-def _through_peft(problem: str, cure: str) -> Iterator[None]:
-    """Run quietly, and turn the many errors that PEFT has for an unsuitable adapter into one sentence."""
+def _explaining_peft_errors(problem: str, cure: str) -> Iterator[None]:
+    """Run quietly, and turn the many errors that PEFT has for an unsuitable adapter into a UsageError."""
     try:
         with quietly():
             yield
@@ -112,10 +114,10 @@ def _through_peft(problem: str, cure: str) -> Iterator[None]:
 
 
 def merge(wrapped: Any) -> Any:
-    """Add a PEFT model's adapter to its dequantized weights, and return the plain model. `wrapped` is used up.
+    """Add a PEFT model's adapter to its dequantized weights, and return the plain model. This destroys `wrapped`.
 
     PEFT's own merge quantizes the sum again. A fine-tune moves most weights by far less than the gap between two
-    4-bit levels, so they round back to where they were.
+    4-bit levels, so those weights would round back to their old levels.
     """
     peft = import_peft()
     if not isinstance(wrapped, peft.PeftModel):
@@ -128,18 +130,18 @@ def merge(wrapped: Any) -> Any:
     if any(getattr(module, "disable_adapters", None) is True for module in wrapped.modules()):
         raise UsageError("This model's adapter is switched off; switch it on to merge it, or pass model.unload().")
     config = deepcopy(wrapped.active_peft_config)
-    config.init_lora_weights = True  # Some initializations change the base, and have done so already.
+    config.init_lora_weights = True  # An initialization such as PiSSA would change the base's weights a second time.
     was_tied = getattr(wrapped.config, "tie_word_embeddings", False)
-    with _through_peft("This adapter can't be merged", "keep it separate, and leave fast out"):
+    with _explaining_peft_errors("This adapter can't be merged", "keep it separate, and leave fast out"):
         if config.layer_replication:
             raise ValueError("its repeated layers share their weights")
-        wrapped.unmerge_adapter()  # If PEFT has added it in place, it would count twice.
+        wrapped.unmerge_adapter()  # If PEFT has already merged the adapter in place, it would be added twice.
         weights = peft.get_peft_model_state_dict(
             wrapped, adapter_name=wrapped.active_adapters[0], save_embedding_layers=False
         )
         model = dequantize_model(wrapped.unload())
         head = model.get_output_embeddings()
-        head.weight = nn.Parameter(head.weight.data.clone())  # If tied, a change to one would reach the other.
+        head.weight = nn.Parameter(head.weight.data.clone())  # Untie the head, so that each gets only its own update.
         model = _wrap(model, config, weights).merge_and_unload()
     if was_tied:
         _tie_if_equal(model)

@@ -1,6 +1,6 @@
 """Finding the first layer that goes wrong.
 
-Each layer's twin in the reference gets the very same input, so no layer is blamed for an error that it inherited.
+The reference's layer of the same name gets the same input, so no layer is blamed for an earlier layer's error.
 """
 
 from dataclasses import dataclass
@@ -16,9 +16,9 @@ from helpers.quant.damage import relative_error
 from helpers.quant.gptq.linear import GptqLinear
 
 TOLERANCE = 0.3
-"""The relative error allowed in a layer's output, where its format doesn't say. NF4 costs about 0.1."""
+"""The relative error that is allowed in the output of any layer except a GPTQ layer. NF4 causes about 0.1."""
 ROUNDING_MARGIN = 2.0
-"""A GPTQ layer may be this many times further off than rounding to its own scales explains."""
+"""A GPTQ layer's error may be this many times the rounding error that its scales predict."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class LayerTrace:
     """The largest magnitude in the layer's output: inf or nan after an overflow."""
     input_is_finite: bool
     error: float | None = None
-    """The relative error against the reference's layer, where it has one of this name."""
+    """The relative error against the reference's layer, if the reference has a layer of this name."""
     allowed: float = TOLERANCE
 
     @property
@@ -45,7 +45,8 @@ def trace_layers(
     model: Any, ids: Int[Tensor, "batch seq"], reference: Any = None, tolerance: float | None = None
 ) -> tuple[list[LayerTrace], Float[Tensor, "batch seq vocab"]]:
     """Run the model once, and return its logits and a trace of every module, in the order in which they finish."""
-    twins = {} if reference is None else {plain_name(n): m for n, m in reference.named_modules() if _has_weights(m)}
+    reference_modules = [] if reference is None else reference.named_modules()
+    reference_layers = {plain_name(name): module for name, module in reference_modules if _has_weights(module)}
     traces: list[LayerTrace] = []
     comparing = False
 
@@ -56,19 +57,19 @@ def trace_layers(
             return
         inputs = args[0] if args and isinstance(args[0], Tensor) else None
         error, allowed = None, TOLERANCE
-        if inputs is not None and len(args) == 1 and name in twins and _has_weights(layer):
-            comparing = True  # The two models may share modules, and so these hooks.
-            expected = _run_twin(twins[name], inputs, reference.dtype).to(output.device)
+        if inputs is not None and len(args) == 1 and name in reference_layers and _has_weights(layer):
+            comparing = True  # If the two models share a module, running the reference's layer calls this hook.
+            expected = _run_layer(reference_layers[name], inputs, reference.dtype).to(output.device)
             comparing = False
-            shared = min(expected.shape[-1], output.shape[-1])  # A fine-tune may have added tokens.
-            error = relative_error(expected[..., :shared], output[..., :shared])
+            width = min(expected.shape[-1], output.shape[-1])  # A fine-tune may have added tokens.
+            error = relative_error(expected[..., :width], output[..., :width])
             allowed = _allowed_error(layer, inputs, expected) if tolerance is None else tolerance
         finite = inputs is None or bool(inputs.isfinite().all())
         traces.append(LayerTrace(name, output.abs().max().item(), finite, error, allowed))
 
     hooks = [module.register_forward_hook(partial(record, plain_name(name))) for name, module in model.named_modules()]
     try:
-        with evaluating([*model.modules(), *twins.values()]):
+        with evaluating([*model.modules(), *reference_layers.values()]):
             logits = model(input_ids=ids.to(model.device), use_cache=False).logits
     finally:
         for hook in hooks:
@@ -82,21 +83,22 @@ def plain_name(name: str) -> str:
 
 
 def _has_weights(module: nn.Module) -> bool:
-    holds_some = isinstance(module, GptqLinear) or any(True for _ in module.parameters(recurse=False))
-    return holds_some and not any(module.children())
+    has_own_weights = isinstance(module, GptqLinear) or any(True for _ in module.parameters(recurse=False))
+    return has_own_weights and not any(module.children())
 
 
-def _run_twin(twin: nn.Module, inputs: Tensor, dtype: torch.dtype) -> Tensor:
-    device = next(iter([*twin.parameters(), *twin.buffers()])).device
-    output = twin(inputs.to(device, dtype if inputs.is_floating_point() else inputs.dtype))
+def _run_layer(layer: nn.Module, inputs: Tensor, dtype: torch.dtype) -> Tensor:
+    device = next(iter([*layer.parameters(), *layer.buffers()])).device
+    output = layer(inputs.to(device, dtype if inputs.is_floating_point() else inputs.dtype))
     return output[0] if isinstance(output, tuple) else output
 
 
 def _allowed_error(layer: nn.Module, inputs: Tensor, expected: Tensor) -> float:
-    """Rounding to steps of s leaves an error of variance s²/12 in each weight, and those add up in the output."""
+    """Rounding to steps of s leaves an error of variance s²/12 in each weight, and the variances add up."""
     if not isinstance(layer, GptqLinear):
         return TOLERANCE
     variance = layer.scales.float().square().sum(dim=1)[layer.g_idx] / 12
-    noise = (inputs.float().square() @ variance).sum().sqrt() / expected.float().norm().clamp(min=1e-12)
-    arithmetic = 2 * max(torch.finfo(inputs.dtype).eps, torch.finfo(expected.dtype).eps)
-    return ROUNDING_MARGIN * noise.item() + arithmetic
+    rounding_error = (inputs.float().square() @ variance).sum().sqrt()
+    relative_rounding_error = rounding_error / expected.float().norm().clamp(min=1e-12)
+    float_error = 2 * max(torch.finfo(inputs.dtype).eps, torch.finfo(expected.dtype).eps)
+    return ROUNDING_MARGIN * relative_rounding_error.item() + float_error

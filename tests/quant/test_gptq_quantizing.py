@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 import helpers
-from helpers.quant.damage import held_out_text, mean_kl
+from helpers.quant.damage import held_out_text, mean_kl, relative_error
 from helpers.quant.gptq.linear import gptq_layers
 from helpers.quant.gptq.rounding import fit_grid, hessian, inverse_factor, round_layer, round_to_nearest
 from tests.quant.support import editing, logits, tiny_architecture
@@ -60,6 +60,14 @@ def test_a_written_checkpoint_loads_and_generates(architecture, options, tmp_pat
     assert 0 < mean_kl(logits(helpers.load(source).as_transformers()), logits(model)) < 0.01
     expected = solo_generate(model, lm.tokenizer.encode("Hello"), 4, {lm.tokenizer.eos_token_id})
     assert list(lm.generate(["Hello", "What is the capital of France?"], 4)[0].token_ids) == expected
+
+
+def test_a_layer_whose_weight_the_model_reads_directly_stays_plain(tmp_path):
+    source = save_tiny(tmp_path / "base")
+    original = tiny_architecture("mamba")
+    original.save_pretrained(source)
+    model = helpers.load_gptq(quantize(source, tmp_path / "out", bits=8), device="cpu")
+    assert relative_error(logits(original), logits(model)) < 0.1
 
 
 def test_tensors_that_transformers_renames_are_found(tmp_path):

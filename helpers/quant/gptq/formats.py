@@ -32,8 +32,9 @@ def seems_mislabelled(layers: Collection[GptqLinear]) -> bool:
     """Judge asymmetric zero points by their mean.
 
     Trained weights are spread evenly around 0, so the mean zero point is in the middle of the range of levels.
+    At 8 bits the levels are too close for that: the mean of GPT-2's zero points is 0.6 levels from the middle.
     """
-    shifts = [_mean_offset(layer) * _shift_if_mislabelled(layer) for layer in layers]
+    shifts = [_mean_offset(layer) * _shift_if_mislabelled(layer) for layer in layers if layer.bits <= 4]
     if len(shifts) < 2:
         return False
     standard_error = stdev(shifts) / sqrt(len(shifts))

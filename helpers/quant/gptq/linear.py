@@ -16,15 +16,15 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def weight_of(layer: Any) -> Float[Tensor, "in out"]:
-    """A view of a plain layer's weight. GPT-2's Conv1D is a Linear that keeps it transposed."""
+    """A view of a plain layer's weight. GPT-2's Conv1D is a Linear whose weight is stored transposed."""
     return layer.weight.data if isinstance(layer, Conv1D) else layer.weight.data.T
 
 
 class GptqLinear(nn.Module):
-    """Unpacks its weight for each forward pass and drops it afterwards.
+    """A layer that dequantizes its weight for each forward pass, and does not keep the result.
 
-    `zeros` holds the true zero points, a byte each. Every pass reads it and `g_idx` afresh, so editing them shows
-    what a loader that misreads them would do.
+    `zeros` holds the true zero points, one byte each. Every pass reads `zeros` and `g_idx` again, so you can edit
+    them to see what a faulty loader would do.
     """
 
     qweight: Int[Tensor, "word out"]
@@ -45,7 +45,7 @@ class GptqLinear(nn.Module):
     ) -> None:
         super().__init__()
         self.in_features, self.out_features = weight_of(replaced).shape
-        self.source_cls = type(replaced)  # The name under which transformers records this on bitsandbytes' layers.
+        self.source_cls = type(replaced)  # transformers gives bitsandbytes' layers this attribute too.
         self.bits, self.group_size, self.less_one = bits, group_size, less_one
         self.register_buffer("qweight", qweight.contiguous())
         self.register_buffer("zeros", zeros.to(torch.uint8).contiguous(), persistent=False)

@@ -35,10 +35,10 @@ def pack(fields: Int[Tensor, "field out"], bits: int) -> Int[Tensor, "word out"]
 
 
 def zero_points(qzeros: Int[Tensor, "group word"], bits: int, less_one: bool = True) -> Int[Tensor, "group out"]:
-    """Read the zero points, which every format but gptq_v2 stores less one.
+    """Read the zero points. With `less_one`, as in every format except gptq_v2, each is stored minus 1.
 
-    For 2, 4 and 8 bits the ones were taken from the packed word, so a zero point of 0 borrowed from its neighbour.
-    Adding them to the word repays that. For 3 bits they were taken field by field.
+    For 2, 4 and 8 bits, the ones were subtracted from the packed word, so a zero point of 0 borrowed from the next
+    field. Adding the ones to the word undoes the borrow too. For 3 bits, 1 was subtracted from each field separately.
     """
     if less_one and bits == 3:
         return (unpack_stream(qzeros.T, bits).T + 1) % 8
@@ -60,6 +60,6 @@ def dequantize(
     scales: Float[Tensor, "group out"],
     g_idx: Int[Tensor, " in"],
 ) -> Float[Tensor, "in out"]:
-    """Turn levels into fp32 weights. Only `g_idx` knows an input's group: under act-order, neighbours differ."""
+    """Turn levels into fp32 weights. `g_idx` gives each input's group, since act-order mixes the groups up."""
     steps = q.float() - zeros.float().index_select(0, g_idx)
     return steps.mul_(scales.float().index_select(0, g_idx))

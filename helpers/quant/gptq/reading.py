@@ -1,4 +1,4 @@
-"""From a GPTQ folder to a transformers model. No full-size weight of a quantized layer is ever made."""
+"""Reading a GPTQ checkpoint into a transformers model. The quantized layers stay packed throughout."""
 
 from math import ceil
 from typing import Any

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from helpers.axes import Float, Int
 
-BLOCK = 128  # Inputs rounded one by one before their errors are passed on together, as one matrix product.
+BLOCK = 128  # The errors of this many inputs are passed on to the later inputs in one matrix product.
 
 
 def fit_grid(
@@ -27,14 +27,14 @@ def round_to_nearest(
 
 
 def hessian(inputs: Float[Tensor, "token in"], damping: float) -> Float[Tensor, "in in"]:
-    """Measure how inputs move together. Damping keeps the matrix invertible, and a short text from being overfitted."""
+    """Measure how the inputs are correlated. Damping keeps the matrix invertible, and reduces overfitting."""
     products = inputs.T @ inputs / len(inputs)
     products.diagonal().add_(damping * products.diagonal().mean().clamp(min=1e-12))
     return products
 
 
 def act_order(hessian: Float[Tensor, "in in"]) -> Int[Tensor, " in"]:
-    """Put the busiest inputs first, while most others are still free to absorb their errors."""
+    """Round the inputs with the largest activations first, while the most inputs remain to absorb their errors."""
     return hessian.diagonal().argsort(descending=True, stable=True)
 
 
@@ -50,7 +50,7 @@ def round_with_compensation(
     zero: Float[Tensor, " out"],
     bits: int,
 ) -> Float[Tensor, "in out"]:
-    """Return levels, chosen input by input, each input's error having been taken off the inputs after it."""
+    """Round one input at a time, and subtract its error from the later inputs' weights. Return the levels."""
     weight, q = weight.clone(), torch.empty_like(weight)
     for i in range(len(weight)):
         q[i] = round_to_nearest(weight[i], scale, zero, bits)
@@ -76,7 +76,7 @@ def round_layer(
         for start in range(group, group_end, BLOCK):
             block = slice(start, min(start + BLOCK, group_end))
             levels.append(round_with_compensation(weight[block], factor[block, block], scale, zero, bits))
-            moved = weight[block] - scale * (levels[-1] - zero)
-            errors = torch.linalg.solve_triangular(factor[block, block].T, moved, upper=False)
+            difference = weight[block] - scale * (levels[-1] - zero)
+            errors = torch.linalg.solve_triangular(factor[block, block].T, difference, upper=False)
             weight[block.stop :].addmm_(factor[block, block.stop :].T, errors, alpha=-1)
     return torch.cat(levels).int(), torch.stack(zeros).int(), torch.stack(scales).half()

@@ -1,4 +1,4 @@
-"""What a GPTQ checkpoint says about itself."""
+"""The settings in a GPTQ checkpoint's config."""
 
 import re
 from collections.abc import Mapping
@@ -16,9 +16,9 @@ class Settings:
     act_order: bool = False
     sym: bool = False
     less_one: bool = True
-    """Whether zero points are stored less one."""
+    """Whether each zero point is stored minus 1. That is so in the format "gptq" (v1), and not in "gptq_v2"."""
     dynamic: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """gptqmodel's exceptions: a pattern for layer names, and the settings that differ there."""
+    """gptqmodel's overrides: from a pattern of layer names to the settings that differ in those layers."""
 
     def __post_init__(self) -> None:
         if type(self.bits) is not int or self.bits not in (2, 3, 4, 8):
@@ -27,25 +27,26 @@ class Settings:
             raise UsageError(f"group_size is {self.group_size!r}; use a whole number from 1 up, or -1 for one group.")
 
     @classmethod
-    def from_config(cls, stated: Mapping[str, Any]) -> Self:
-        method = str(stated.get("quant_method", "gptq")).lower()
-        layout = str(stated.get("checkpoint_format") or stated.get("format") or "gptq").lower()
-        if stated.get("is_marlin_format"):
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        method = str(config.get("quant_method", "gptq")).lower()
+        layout = str(config.get("checkpoint_format") or config.get("format") or "gptq").lower()
+        if config.get("is_marlin_format"):
             layout = "marlin"
         if method != "gptq" or layout not in ("gptq", "gptq_v2"):
             kind = method if method != "gptq" else layout
             kind = {"awq": "AWQ", "marlin": "Marlin"}.get(kind, kind)
             raise UsageError(f"its weights are in the {kind} layout; use the model's plain GPTQ release instead.")
-        if stated.get("pack_dtype", "int32") != "int32":
-            raise UsageError(f"its weights are packed into {stated['pack_dtype']}; use a release packed into int32.")
-        static = stated.get("static_groups") or (stated.get("meta") or {}).get("static_groups")
+        if config.get("pack_dtype", "int32") != "int32":
+            raise UsageError(f"its weights are packed into {config['pack_dtype']}; use a release packed into int32.")
+        # Static groups are formed before the inputs are reordered, so their g_idx is in input order.
+        has_static_groups = config.get("static_groups") or (config.get("meta") or {}).get("static_groups")
         return cls(
-            bits=stated.get("bits", "missing"),
-            group_size=stated.get("group_size", -1),
-            act_order=bool(stated.get("desc_act")) and not static,  # Static groups are formed before the reordering.
-            sym=bool(stated.get("sym")),
+            bits=config.get("bits", "missing"),
+            group_size=config.get("group_size", -1),
+            act_order=bool(config.get("desc_act")) and not has_static_groups,
+            sym=bool(config.get("sym")),
             less_one=layout == "gptq",
-            dynamic=stated.get("dynamic") or {},
+            dynamic=config.get("dynamic") or {},
         )
 
     def to_config(self) -> dict[str, Any]:
@@ -59,8 +60,11 @@ class Settings:
         }
 
     def of_layer(self, name: str) -> Self:
-        changes = (new for pattern, new in self.dynamic.items() if re.match(pattern.removeprefix("+:"), name))
-        return self.from_config(self.to_config() | dict(next(changes, {})))
+        """The settings of one layer, with the first override that matches its name."""
+        for pattern, overrides in self.dynamic.items():
+            if re.match(pattern.removeprefix("+:"), name):
+                return self.from_config(self.to_config() | dict(overrides))
+        return self.from_config(self.to_config())
 
     def inputs_per_group(self, inputs: int) -> int:
         return inputs if self.group_size == -1 else self.group_size
