@@ -6,7 +6,7 @@ from typing import Any
 from huggingface_hub import errors, hf_hub_download, snapshot_download
 
 from helpers.loading.failures import explaining_failures, raised_while_downloading
-from helpers.loading.outages import current_outage
+from helpers.loading.outages import current_outage, is_busy, status_of
 from helpers.loading.quiet import quietly
 
 
@@ -16,17 +16,27 @@ def hub_options(name: str, revision: str | None) -> dict[str, Any]:
 
 
 def find_file(name: str, filename: str, revision: str | None = None) -> Path | None:
-    """One file of a folder or a Hub repository. Return None if there is no such file, or if it can't be reached."""
+    """One file of a folder or a Hub repository. Return None if there is none or, in an outage, if it isn't cached."""
     if Path(name).exists():
         file = Path(name, filename)
         return file if file.is_file() else None
+    options = hub_options(name, revision)
     with explaining_failures(name, revision), quietly():
         try:
-            return Path(hf_hub_download(name, filename, **hub_options(name, revision)))
+            return Path(hf_hub_download(name, filename, **options))
         except (OSError, ValueError, errors.EntryNotFoundError) as error:
-            if raised_while_downloading(error):  # The file exists, so loading without it would give another model.
+            hub_failed = not options["local_files_only"] and _got_no_answer(error)
+            if hub_failed or raised_while_downloading(error):  # Loading without the file could give another model.
                 raise
             return None
+
+
+def _got_no_answer(error: BaseException) -> bool:
+    """Whether the Hub failed to say if a file exists. A refusal, such as 404, is an answer."""
+    if not isinstance(error, errors.LocalEntryNotFoundError):
+        return False
+    status = status_of(error.__cause__ or error)
+    return status is None or is_busy(status)
 
 
 def fetch_folder(name: str, patterns: list[str], revision: str | None = None) -> Path:

@@ -41,6 +41,11 @@ def status_of(error: BaseException) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
+def is_busy(status: int) -> bool:
+    """Whether an HTTP status means that the same request may succeed later."""
+    return status in (408, 429) or status >= 500
+
+
 def current_outage(name: str) -> Outage | None:
     """Why the Hub can't serve `name` now. Return None if it can, or if `name` is a folder."""
     if Path(name).exists():
@@ -65,7 +70,7 @@ def _ask_for_a_file(name: str) -> Outage | None:
             return UNREACHABLE
         if status == 511:  # Network Authentication Required.
             return INTERCEPTED
-        return BUSY if status in (408, 429) or status >= 500 else None
+        return BUSY if is_busy(status) else None
     return None if metadata.commit_hash else INTERCEPTED
 
 
