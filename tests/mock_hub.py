@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,7 +11,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 NAME, COMMIT = "some/model", "a" * 40
-REVISIONS = ("main", "v1", COMMIT)
+REVISION = re.compile(r"/(?:resolve|revision)/([^/]+)")
 
 
 class MockHub(ThreadingHTTPServer):
@@ -45,9 +46,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(fault, b"Come back later", {})
         elif NAME not in path:
             self._send(404, b"", {"X-Error-Code": "RepoNotFound"})
-        elif "/resolve/" in path and path.split("/")[4] not in REVISIONS:
-            self._send(404, b"", {"X-Error-Code": "RevisionNotFound"})
-        elif "/revision/" in path and not path.endswith(REVISIONS):
+        elif (revision := REVISION.search(path)) and revision[1] not in ("main", "v1", COMMIT):
             self._send(404, b"", {"X-Error-Code": "RevisionNotFound"})
         elif path.startswith("/api/"):
             self._send_listing(path)

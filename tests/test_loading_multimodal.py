@@ -35,7 +35,10 @@ CONFIGS = {
 }
 
 
-@pytest.fixture(params=CONFIGS)
+EVERY_KIND = pytest.mark.parametrize("whole_model", CONFIGS, indirect=True)
+
+
+@pytest.fixture
 def whole_model(request, tmp_path):
     """A tiny multimodal model, which is also saved in `tmp_path / "model"`."""
     torch.manual_seed(0)
@@ -46,14 +49,21 @@ def whole_model(request, tmp_path):
     return model
 
 
-def test_a_checkpoint_or_an_object_gives_transformers_tokens(whole_model, tmp_path):
+@pytest.mark.parametrize(
+    ("whole_model", "fast"),
+    [*((kind, False) for kind in CONFIGS), ("mistral3", True), ("gemma3", True)],
+    indirect=["whole_model"],
+)
+def test_a_checkpoint_or_an_object_gives_transformers_tokens(whole_model, fast, tmp_path, monkeypatch):
+    monkeypatch.setenv("DECODELAB_NATIVE", "0")
     tokenizer, prompts = llama3_tokenizer(), ["Hello there.", "What is the capital of France?"]
     expected = [solo_generate(whole_model, tokenizer.encode(text), 6, {tokenizer.eos_token_id}) for text in prompts]
     for source in (tmp_path / "model", whole_model):
-        replies = helpers.load(source, device="cpu", tokenizer=tokenizer).generate(prompts, 6)
+        replies = helpers.load(source, device="cpu", fast=fast, tokenizer=tokenizer).generate(prompts, 6)
         assert [list(reply.token_ids) for reply in replies] == expected
 
 
+@EVERY_KIND
 def test_the_plain_model_is_the_text_model_alone(whole_model, tmp_path):
     checkpoint = Checkpoint.find(tmp_path / "model")
     for model in (load_plain(checkpoint, torch.float32), plain_copy(whole_model, torch.float32)):
@@ -61,6 +71,7 @@ def test_the_plain_model_is_the_text_model_alone(whole_model, tmp_path):
         torch.testing.assert_close(logits(model), logits(whole_model))
 
 
+@EVERY_KIND
 def test_it_can_be_quantized_and_diagnosed(whole_model, tmp_path):
     packed = helpers.quantize_gptq(tmp_path / "model", tmp_path / "gptq", bits=8, calibration="Hi", progress=False)
     assert 0 < mean_kl(logits(whole_model), logits(helpers.load_gptq(packed, device="cpu"))) < 0.05
@@ -68,12 +79,14 @@ def test_it_can_be_quantized_and_diagnosed(whole_model, tmp_path):
     assert helpers.diagnose(tmp_path / "model", tmp_path / "model", quant="nf4").first_bad_layer is None
 
 
+@EVERY_KIND
 def test_an_adapter_of_the_whole_model_loads_and_merges(whole_model, tmp_path):
     tuned = save_adapter(whole_model, tmp_path / "adapter", target_modules=["q_proj", "up_proj"])
     checkpoint = Checkpoint.find(tmp_path / "model", tmp_path / "adapter")
     torch.testing.assert_close(logits(load_plain(checkpoint, torch.float32)), logits(tuned), atol=2e-3, rtol=0)
 
 
+@EVERY_KIND
 def test_a_text_layer_that_the_config_lacks_is_refused(whole_model, tmp_path):
     with editing(tmp_path / "model" / "model.safetensors") as tensors:
         name = next(name for name in tensors if name.endswith("layers.1.mlp.up_proj.weight") or ".1.feed_f" in name)
