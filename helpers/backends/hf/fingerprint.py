@@ -1,6 +1,6 @@
 """Telling whether a model still computes what it did. The user owns the model, and may change it between calls."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,10 @@ from torch.nn.modules import module as torch_module
 
 from helpers.backends.hf.traits import transformers_model
 
-KNOWN_PACKAGES = {"torch", "transformers", "accelerate", "peft", "bitsandbytes", "helpers"}
+KNOWN_PACKAGES = {"torch", "transformers", "accelerate", "peft", "bitsandbytes", __name__.partition(".")[0]}
 """The code of these packages depends only on a module's tensors and attributes."""
-TORCH_ATTRIBUTES = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"}
-"""The attributes of every module that don't affect our forward pass. One is `training`: we switch it off."""
+TORCH_ATTRIBUTES = vars(nn.Module()).keys() - {"_parameters", "_buffers"}
+"""torch's own bookkeeping in every module. It includes `training`, which we switch off for each pass."""
 MAX_CHECKSUM_BLOCK = 509
 """The most words that one checksum covers. It is a prime, so that blocks don't line up with the rows of a matrix."""
 
@@ -28,8 +28,9 @@ class Fingerprint:
 
 
 def read_settings(model: Any) -> list[Any]:
-    """Describe the config, and each module's attributes, hooks and tensors, without reading any weights."""
+    """Describe the config, the hooks, and each module's attributes and tensors, without reading any weights."""
     settings = [_describe(vars(model.config.get_text_config())), torch.is_autocast_enabled(model.device.type)]
+    settings.append(list(_hooks(model)))
     for module in _stable_modules(model):
         attributes = vars(module)
         settings.append(id(module))
@@ -71,16 +72,26 @@ def _describe(value: Any) -> Any:
     return id(value)
 
 
-def _runs_unknown_code(model: Any) -> bool:
-    """A hook or a custom layer can read any variable. Code that sees only token ids or logits is let through."""
+def _body(model: Any) -> list[nn.Module]:
+    """The modules that compute keys and values. The whole model sees only token ids, and the head comes after."""
     inner = transformers_model(model)
     head = inner.get_output_embeddings()
-    functions = [*torch_module._global_forward_hooks.values(), *torch_module._global_forward_pre_hooks.values()]
-    for module in inner.modules():
-        if module is not inner and module is not head:
-            functions += [module.forward, *module._forward_hooks.values()]
-            if not isinstance(module, nn.Embedding):
-                functions += module._forward_pre_hooks.values()
+    return [module for module in inner.modules() if module is not inner and module is not head]
+
+
+def _hooks(model: Any) -> dict[int, Callable]:
+    """The hooks that can change keys and values, by the number that torch gives each hook."""
+    hooks = {**torch_module._global_forward_pre_hooks, **torch_module._global_forward_hooks}
+    for module in _body(model):
+        hooks.update(module._forward_hooks)
+        if not isinstance(module, nn.Embedding):  # An embedding's pre-hook sees only token ids.
+            hooks.update(module._forward_pre_hooks)
+    return hooks
+
+
+def _runs_unknown_code(model: Any) -> bool:
+    """The user's own hooks and layers can read any variable, such as the strength of a steering vector."""
+    functions = [*_hooks(model).values(), *(module.forward for module in _body(model))]
     packages = {str(getattr(function, "__module__", None)).partition(".")[0] for function in functions}
     return not packages <= KNOWN_PACKAGES
 

@@ -82,8 +82,12 @@ def _check_adapters(model: Any) -> None:
 
 
 def _has_mamba_1(model: Any) -> bool:
-    """transformers restarts the scan of a Mamba 1 layer whenever it gets several tokens. Its `A_log` is a matrix."""
-    return any(name.endswith("A_log") and weight.ndim == 2 for name, weight in model.named_parameters())
+    """transformers restarts the scan of a Mamba 1 layer whenever it gets several tokens.
+
+    Mamba 1 has a decay rate for each channel and state, where its successors have one for each head.
+    """
+    decay_rates = (weight for name, weight in model.named_parameters() if name.endswith("A_log"))
+    return any(weight.squeeze().ndim > 1 for weight in decay_rates)
 
 
 def _max_padded_length(config: Any, takes_positions: bool) -> int:
