@@ -84,25 +84,28 @@ def copy_rows(target: Batch, sources: Sequence[Source | None], spent: Collection
 
     The `spent` batches are emptied a layer at a time, so that the memory never holds two copies of a whole batch.
     """
-    runs = []  # Neighbouring rows that come from the same columns of one batch are copied together.
-    offset = 0
-    for place, run in groupby(sources, lambda source: source and (source.batch, source.end)):
-        members = list(run)
-        if place:
-            batch, end = place
-            runs.append((batch, [source.row for source in members if source], end, offset))
-        offset += len(members)
-    if not runs:
+    parts = []  # Neighbouring rows that come from the same columns of one batch are copied together.
+    for _, neighbours in groupby(enumerate(sources), lambda item: _place(item[1])):
+        run = list(neighbours)
+        offset, first = run[0]
+        if first is not None:
+            rows = [source.row for _, source in run if source is not None]
+            parts.append((first.batch, layers.Rows(rows, first.end, offset)))
+    if not parts:
         return
 
-    for batch, _, end, _ in runs:
-        if batch.traits.has_states:
-            batch.rewind(end)
-    width = max(source.length for source in sources if source)
+    if target.traits.has_states:
+        for batch, part in parts:
+            batch.rewind(part.end)
+    width = max(source.length for source in sources if source is not None)
     stacked = []
-    for index in range(len(runs[0][0].tensors.layers)):
-        parts = [layers.Rows(batch.tensors.layers[index], rows, end, offset) for batch, rows, end, offset in runs]
-        stacked.append(layers.stack(parts, len(sources), width))
+    for index in range(len(parts[0][0].tensors.layers)):
+        layer_parts = [(batch.tensors.layers[index], part) for batch, part in parts]
+        stacked.append(layers.stack(layer_parts, len(sources), width))
         for batch in spent:
             batch.tensors.layers[index] = None
     target.tensors.layers, target.width = stacked, width
+
+
+def _place(source: Source | None) -> tuple[Batch, int] | None:
+    return None if source is None else (source.batch, source.end)

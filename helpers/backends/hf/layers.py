@@ -52,13 +52,16 @@ class HybridLayer(LinearAttentionAndFullAttentionLayer, GrowingLayer):
 
 
 class Rows(NamedTuple):
-    """Some rows of one layer's batch, up to the column `end`."""
+    """Some rows of a batch, up to the column `end`."""
 
-    layer: Any
     indices: list[int]
     end: int
     offset: int
     """The index that the first of these rows gets in the new batch."""
+
+
+Parts = Sequence[tuple[Any, Rows]]
+"""Layers, each with the rows to take from it."""
 
 
 def new_transformers_cache(traits: Traits) -> Any:
@@ -96,9 +99,10 @@ def snapshot(layer: Any) -> Any:
     return saved
 
 
-def stack(parts: Sequence[Rows], batch_size: int, width: int) -> Any:
+def stack(parts: Parts, batch_size: int, width: int) -> Any:
     """Copy rows into a new layer, with their keys aligned on the right. Whatever the parts don't cover is zero."""
-    layer = snapshot(parts[0].layer)
+    first_layer, _ = parts[0]
+    layer = snapshot(first_layer)
     if has_keys(layer):
         layer.buffers = None
         layer.keys = _stack_heads(parts, "keys", batch_size, width)
@@ -125,19 +129,21 @@ def _with_capacity(heads: Heads, capacity: int) -> Heads:
     return buffer
 
 
-def _stack_heads(parts: Sequence[Rows], name: str, batch_size: int, width: int) -> Heads:
-    first = getattr(parts[0].layer, name)
+def _stack_heads(parts: Parts, name: str, batch_size: int, width: int) -> Heads:
+    first_layer, _ = parts[0]
+    first = getattr(first_layer, name)
     stacked = first.new_zeros(batch_size, first.shape[1], width, first.shape[3])
-    for layer, indices, end, offset in parts:
+    for layer, (indices, end, offset) in parts:
         columns = min(end, width)
         rows = getattr(layer, name)[indices, :, end - columns : end]
         stacked[offset : offset + len(indices), :, width - columns :] = rows
     return stacked
 
 
-def _stack_states(parts: Sequence[Rows], name: str) -> dict[int, Tensor | None]:
-    stacked = {}
-    for key, first in getattr(parts[0].layer, name).items():
-        rows = (getattr(part.layer, name)[key][part.indices] for part in parts)
-        stacked[key] = None if first is None else torch.cat(list(rows))
+def _stack_states(parts: Parts, name: str) -> dict[int, Tensor | None]:
+    first_layer, _ = parts[0]
+    stacked = dict(getattr(first_layer, name))
+    for key, state in stacked.items():
+        if state is not None:
+            stacked[key] = torch.cat([getattr(layer, name)[key][rows.indices] for layer, rows in parts])
     return stacked
