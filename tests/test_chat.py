@@ -155,7 +155,7 @@ def test_the_cache_stays_within_twice_its_formula_as_it_grows_and_is_cropped():
     backend = tiny_lm().backend
     kept, per_token = backend.new_cache(), 2 * 2 * 2 * 8 * 4  # Keys and values, layers, heads, head_dim, bytes.
     for length in [*range(1, 80), 10, 11]:
-        backend.crop(kept, 0, length - 1)
+        kept.crop(0, length - 1)
         backend.forward(kept, {0: [5]})
         assert length * per_token <= kept.nbytes() <= 2 * length * per_token
 
