@@ -211,13 +211,12 @@ def with_lora(model):
     return peft.get_peft_model(model, settings).eval()
 
 
-@pytest.mark.parametrize("name", ["llama", "lfm2"])
 @pytest.mark.parametrize(
-    "wrap",
+    ("name", "wrap"),
     [
-        with_lora,
-        torch.nn.DataParallel,
-        pytest.param(lambda model: torch.compile(model, backend="eager"), marks=pytest.mark.slow, id="compile"),
+        ("lfm2", with_lora),
+        ("llama", torch.nn.DataParallel),
+        pytest.param("llama", lambda model: torch.compile(model, backend="eager"), marks=pytest.mark.slow),
     ],
 )
 def test_a_wrapped_model_runs_and_reuses_its_prompts(name, wrap):

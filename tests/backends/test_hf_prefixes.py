@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from accelerate import cpu_offload
 
 import helpers
 from helpers.backends.hf import TransformersBackend
@@ -163,3 +164,11 @@ def test_a_chat_starts_again_after_the_model_was_trained():
     assert chat.send("Who are you?", 3).cached_tokens > 0
     train(lm.as_transformers())
     assert chat.send("Thanks", 3).cached_tokens == 0
+
+
+def test_a_model_with_offloaded_weights_keeps_no_prefixes_but_a_chat_keeps_its_cache():
+    lm = tiny_lm()
+    cpu_offload(first_layer(lm.as_transformers()), torch.device("cpu"))
+    assert [lm.generate(["z" * 100], 1)[0].cached_tokens for _ in range(2)] == [0, 0]
+    chat = lm.chat()
+    assert [chat.send("Hi", 1).cached_tokens > 0 for _ in range(2)] == [False, True]

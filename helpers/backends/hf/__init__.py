@@ -91,13 +91,13 @@ class TransformersBackend:
             return
 
         self._modules = list(self.model.modules())
-        settings = read_settings(self.model)
+        settings = read_settings(self.model, self._modules)
         # A chat or a drafter continues its own sequence, and can't wait for a checksum of the weights every time.
         new = [held for held in starting if held.settings is None]
         fingerprint = None
         can_keep = self.prefix_tokens > 0 and not self.traits.has_own_cache
         if can_keep and any(starting[held] >= MIN_PREFIX for held in new):
-            fingerprint = self._prefixes.update(take_fingerprint(self.model, settings))
+            fingerprint = self._prefixes.update(take_fingerprint(self.model, self._modules, settings))
 
         for held, length in starting.items():
             is_valid = held.fingerprint is fingerprint if held in new else held.settings == settings
