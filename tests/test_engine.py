@@ -1,5 +1,6 @@
 """`lm.engine()`, and what it gives every caller: errors of one request, threads, and prefixes that outlive a call."""
 
+import copy
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from threading import Thread
@@ -230,3 +231,9 @@ def test_the_repetition_penalty_reads_each_token_once():
         request.append(sampler.sample(torch.arange(30.0, 60.0)[None], [request])[0].token_id)
     assert Counted.read == 50 + 19
     assert request.reply == list(range(29, 9, -1))
+
+
+def test_a_copy_of_a_model_gives_the_same_replies(lm):
+    prompts = [" Paris" * 80, "Hi"]
+    expected = lm.generate(prompts, 4)
+    assert copy.deepcopy(lm).generate(prompts, 4) == expected

@@ -10,7 +10,7 @@ from helpers.backends.fast.backend import FastBackend
 from helpers.backends.hf import TransformersBackend
 from helpers.jobs import rows as rows_module
 from tests.jobs.support import as_rows, expected_rows, read_rows, write_rows
-from tests.support import solo_generate, user
+from tests.support import solo_generate, tiny_lm, user
 
 PROMPTS = ["Hi", [user("Who are you?")], "Monday, Tuesday, Wednesday,", "Hi", "The capital", [user("Who are you?")]]
 
@@ -167,3 +167,18 @@ def test_running_out_of_memory_halves_the_batch(generate, lm, source, out, monke
     assert "even alone" in rows.pop(6)["error"]
     assert rows == expected[:6] + expected[7:]
     assert tried[:8] == [8, 4, 2, 1, 8, 4, 2, 2]
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_a_row_that_gives_nan_gets_an_error_and_the_rest_go_on(generate, lm, source, out, tmp_path, monkeypatch, fast):
+    monkeypatch.setenv("DECODELAB_NATIVE", "0")
+    broken = tiny_lm()
+    broken.as_transformers().model.embed_tokens.weight.data[lm.tokenizer.encode(" pirate")[-1]] = torch.nan
+    broken.as_transformers().save_pretrained(tmp_path / "broken")
+    broken.tokenizer.save_pretrained(tmp_path / "broken")
+    prompts = ["Hi", "Answer like a pirate", "The capital"]
+    write_rows(source, as_rows(prompts))
+    assert generate(model=tmp_path / "broken", **({"fast": True} if fast else {})).exit_code == 1
+    rows = read_rows(out)
+    assert (rows[1]["line"], "NaN" in rows[1]["error"]) == (2, True)
+    assert rows[::2] == expected_rows(lm, prompts, max_new_tokens=4)[::2]

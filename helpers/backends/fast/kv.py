@@ -60,6 +60,10 @@ class KVStore:
         """The tables of dropped caches. The garbage collector can run at any moment, so it must not take the lock."""
         self.lock = Lock()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copied or pickled model starts with an empty store."""
+        return KVStore, (self.pool.only([]), self.allocate_once)
+
     def fits(self, num_blocks: int) -> bool:
         self._release_abandoned()
         return self.allocator.num_in_use + num_blocks <= self.max_blocks
