@@ -99,8 +99,10 @@ def test_a_falcon_in_nf4_with_an_adapter_chats_from_its_cache(tmp_path):
     chat, previous = lm.chat(template="user-bot"), 0
     for question in ("Hello there.", "What is the capital of France?", "Thanks, and the capital of Italy?"):
         prompt = [*chat.messages, user(question)]
+        # PEFT's first generate() sets an attribute of the model, which would make a chat drop its cache.
+        expected = solo_generate(model, template.encode(prompt), 5, template.end_ids)
         reply = chat.send(question, 5)
-        assert list(reply.token_ids) == solo_generate(model, template.encode(prompt), 5, template.end_ids)
+        assert list(reply.token_ids) == expected
         assert reply.cached_tokens >= previous
         previous = reply.prompt_tokens
     assert "".join(lm.stream(prompt, 5, template="user-bot")) == reply.text
