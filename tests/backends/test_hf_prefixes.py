@@ -1,5 +1,7 @@
 """Prompts outlive their requests on the transformers backend, and never outlive a change to the model."""
 
+from unittest import mock
+
 import pytest
 import torch
 from accelerate import cpu_offload
@@ -74,6 +76,15 @@ def test_prefixes_can_be_dropped_or_not_kept():
     assert num_reusable(backend, PROMPT) == 0
     backend.prefix_tokens = 0
     run(backend, [PROMPT])
+    assert num_reusable(backend, PROMPT) == 0
+
+
+def test_running_out_of_memory_releases_the_prefixes():
+    backend = TransformersBackend(build("llama"))
+    run(backend, [PROMPT])
+    backend.model.register_forward_pre_hook(mock.Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(torch.OutOfMemoryError):
+        backend.forward(backend.new_cache(), {0: [1]})
     assert num_reusable(backend, PROMPT) == 0
 
 

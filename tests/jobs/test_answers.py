@@ -153,9 +153,10 @@ def test_running_out_of_memory_halves_the_batch(generate, lm, source, out, monke
     forward, tried = TransformersBackend.forward, []
 
     def short_of_memory(self, cache, feeds, **options):
-        if not cache.lengths:
+        is_prefill = all(held.is_starting for held in cache.sequences.values())
+        if is_prefill:
             tried.append(len(feeds))
-        if max(map(len, feeds.values())) > 90 or (len(feeds) > 2 and cache.lengths):  # The second, in mid-reply.
+        if max(map(len, feeds.values())) > 90 or (len(feeds) > 2 and not is_prefill):
             raise torch.OutOfMemoryError
         return forward(self, cache, feeds, **options)
 

@@ -68,14 +68,18 @@ class TransformersBackend:
     def forward(
         self, cache: PaddedCache, feeds: Mapping[int, Sequence[int]], last: int = 1
     ) -> Float[Tensor, "sequence last vocab"]:
-        logits, order = [], []
-        with _MODEL_LOCKS.setdefault(self._inner, RLock()), torch.inference_mode(self._inference_mode), torch.no_grad():
-            self._start_prompts(cache, feeds)
-            planned = [cache.plan_feed(sequence, tokens) for sequence, tokens in feeds.items()]
-            with evaluating(self._modules):
-                for group in group_feeds(planned, self.traits):
-                    logits.append(self._run_group(cache, group, last, is_alone=len(feeds) == 1))
-                    order += [feed.sequence for feed in group]
+        model_lock = _MODEL_LOCKS.setdefault(self._inner, RLock())
+        with model_lock, torch.inference_mode(self._inference_mode), torch.no_grad():
+            try:
+                self._start_prompts(cache, feeds)
+                planned = [cache.plan_feed(sequence, tokens) for sequence, tokens in feeds.items()]
+                groups = group_feeds(planned, self.traits)
+                with evaluating(self._modules):
+                    logits = [self._run_group(cache, group, last, is_alone=len(feeds) == 1) for group in groups]
+            except torch.OutOfMemoryError:
+                self.forget_prefixes()  # Leave their memory to the caller's next try.
+                raise
+        order = [feed.sequence for group in groups for feed in group]
         if len(logits) == 1 and order == list(feeds):
             return logits[0]
         return torch.cat(logits)[[order.index(sequence) for sequence in feeds]]
