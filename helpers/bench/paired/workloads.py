@@ -41,7 +41,8 @@ class Workload:
                 return Sample(*fresh.call("start", **arguments))
         seconds, replies = checkout.call(self.method, **arguments)
         if self.decode_only:
-            seconds -= checkout.call(self.method, **arguments | {"max_new_tokens": 1})[0]
+            first_token, _ = checkout.call(self.method, **arguments | {"max_new_tokens": 1})
+            seconds = max(seconds - first_token, 1e-6)  # On a tiny model, noise can make the difference negative.
         return Sample(seconds, replies)
 
 
