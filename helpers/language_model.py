@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from tqdm.auto import tqdm
 
-from helpers.backends.hf import TransformersBackend
+from helpers.backends.hf.backend import TransformersBackend
 from helpers.chat import Chat
 from helpers.completion import DEFAULT_MAX_NEW_TOKENS, Completion, Options, Reply
 from helpers.decoding.backend import Backend

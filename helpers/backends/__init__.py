@@ -1,1 +1,1 @@
-"""Two ways to run a model behind `decoding/backend.py`'s interface: transformers (`hf.py`), and our own (`fast/`)."""
+"""Two ways to run a model behind `decoding/backend.py`'s interface: transformers (`hf/`), and our own (`fast/`)."""

@@ -7,7 +7,7 @@ import torch
 from accelerate import cpu_offload
 
 import helpers
-from helpers.backends.hf import TransformersBackend
+from helpers.backends.hf.backend import TransformersBackend
 from helpers.course.checks.props import recording
 from tests.backends.hf_models import build, next_logits, reply_without_a_cache, run
 from tests.backends.support import random_tokens

@@ -7,7 +7,7 @@ import torch
 
 from helpers import UsageError
 from helpers.backends.fast.backend import FastBackend
-from helpers.backends.hf import TransformersBackend
+from helpers.backends.hf.backend import TransformersBackend
 from helpers.jobs import rows as rows_module
 from tests.jobs.support import as_rows, expected_rows, read_rows, write_rows
 from tests.support import solo_generate, tiny_lm, user

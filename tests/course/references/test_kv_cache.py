@@ -7,7 +7,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from helpers.backends.hf import TransformersBackend
+from helpers.backends.hf.backend import TransformersBackend
 from helpers.course.checks.kv_cache import cases, reference
 from helpers.course.checks.kv_cache.props import DECODER
 from helpers.course.model_configs import CONFIGS

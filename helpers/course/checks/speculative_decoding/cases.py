@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from helpers.backends.hf import TransformersBackend
+from helpers.backends.hf.backend import TransformersBackend
 from helpers.course.cached_model import CachedModel
 from helpers.course.checking import Case, Exercise, require, require_tensor, strictly, unwatched
 from helpers.course.checks import props
