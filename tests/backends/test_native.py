@@ -69,7 +69,7 @@ def test_a_build_is_keyed_by_source_torch_and_instruction_set(monkeypatch, tmp_p
 
 @slow
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32, torch.int8])
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 7), (64, 96), (531, 77)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 7), (64, 96), (250, 40), (531, 77)])
 def test_linear_equals_torch(ops, threads, stored, outputs, inputs):
     torch.manual_seed(0)
     weight = torch.randn(outputs, inputs)

@@ -10,6 +10,9 @@
 
 constexpr int GROUP = 32;        // Inputs whose int8 weights share a scale.
 constexpr int CACHED_ROWS = 64;  // Rows of activations that stay in the cache while the panels go by.
+// A single row reads this many panels side by side, because a core gets more bandwidth from several streams than from
+// one. The row's sums for all of these panels must fit in the registers.
+constexpr int MAX_PANELS = LANES == 16 ? 8 : 2;
 template <typename Weight>
 constexpr bool ALTERNATE = std::is_same_v<Weight, at::BFloat16>;  // See widen_alternate.
 
@@ -32,48 +35,55 @@ struct Product {
     sum.store(y + offset, count);
   }
 
-  template <int Rows, typename Weight>
-  C10_NOINLINE void tile(const Weight* weights, int64_t panel, int64_t first_row) const {
-    auto add = [&](Vec (&sums)[Rows][PANEL_VECS], int64_t first, int64_t count) {
-      const Weight* strip = weights + (panel * inputs + first) * PANEL;
-      for_each_sum<Rows, PANEL_VECS>([&](int row, int v) { sums[row][v] = Vec(0); });
-      accumulate(sums, x + first_row * inputs + first, inputs, count, [=](int64_t k, int v) {
-        if (v * LANES * sizeof(Weight) % 64 == 0) prefetch_ahead(strip + k * PANEL + v * LANES);
-        if constexpr (ALTERNATE<Weight>) return widen_alternate(strip + k * PANEL + v / 2 * 2 * LANES, v % 2);
-        else return widen(strip + k * PANEL + v * LANES);
+  // The outputs of `Panels` neighbouring panels, for `Rows` rows. Each panel has PANEL_VECS of a row's sums.
+  template <int Rows, int Panels, typename Weight>
+  C10_NOINLINE void tile(const Weight* weights, int64_t first_panel, int64_t first_row) const {
+    constexpr int Vecs = Panels * PANEL_VECS;
+    auto add = [&](Vec (&sums)[Rows][Vecs], int64_t first, int64_t count) {
+      for_each_sum<Rows, Vecs>([&](int row, int v) { sums[row][v] = Vec(0); });
+      accumulate(sums, x + first_row * inputs + first, inputs, count, [=, inputs = inputs](int64_t k, int v) {
+        const Weight* strip = weights + ((first_panel + v / PANEL_VECS) * inputs + first + k) * PANEL;
+        const int part = v % PANEL_VECS;
+        if (part * LANES * sizeof(Weight) % 64 == 0) prefetch_ahead(strip + part * LANES, Panels > 1 ? 512 : 2048);
+        if constexpr (ALTERNATE<Weight>) return widen_alternate(strip + part / 2 * 2 * LANES, part % 2);
+        else return widen(strip + part * LANES);
       });
     };
-    Vec totals[Rows][PANEL_VECS];
+    Vec totals[Rows][Vecs];
     if constexpr (std::is_same_v<Weight, int8_t>) {  // One multiplication by the scale serves a whole group's sum.
-      for_each_sum<Rows, PANEL_VECS>([&](int row, int v) { totals[row][v] = Vec(0); });
+      for_each_sum<Rows, Vecs>([&](int row, int v) { totals[row][v] = Vec(0); });
       for (int64_t first = 0; first < inputs; first += GROUP) {
-        Vec sums[Rows][PANEL_VECS];
+        Vec sums[Rows][Vecs];
         add(sums, first, std::min<int64_t>(GROUP, inputs - first));
-        const at::Half* scale = scales_at(panel, first);
-        prefetch_ahead(scale);
-        for_each_sum<Rows, PANEL_VECS>([&](int row, int v) {
-          totals[row][v] = at::vec::fmadd(sums[row][v], widen(scale + v * LANES), totals[row][v]);
+        for_each_sum<Rows, Vecs>([&](int row, int v) {
+          const at::Half* scale = scales_at(first_panel + v / PANEL_VECS, first) + v % PANEL_VECS * LANES;
+          if (row == 0 && v % PANEL_VECS == 0) prefetch_ahead(scale);
+          totals[row][v] = at::vec::fmadd(sums[row][v], widen(scale), totals[row][v]);
         });
       }
     } else {
       add(totals, 0, inputs);
       if constexpr (ALTERNATE<Weight>)
-        for_each_sum<Rows, PANEL_VECS / 2>([&](int row, int pair) {
+        for_each_sum<Rows, Vecs / 2>([&](int row, int pair) {
           Vec &even = totals[row][2 * pair], &odd = totals[row][2 * pair + 1];
           std::tie(even, odd) = at::vec::interleave2(even, odd);
         });
     }
-    for_each_sum<Rows, PANEL_VECS>(
-        [&](int row, int v) { finish(totals[row][v], first_row + row, panel * PANEL + v * LANES); });
+    for_each_sum<Rows, Vecs>(
+        [&](int row, int v) { finish(totals[row][v], first_row + row, first_panel * PANEL + v * LANES); });
   }
 
   template <typename Weight>
   void direct(const Weight* weights) const {
     at::parallel_for(0, at::divup(outputs, PANEL), 1, [&](int64_t begin, int64_t end) {
+      if (rows == 1)
+        return for_each_tile<MAX_PANELS>(end - begin, [&](int64_t panel, auto width) {
+          tile<1, decltype(width)::value>(weights, begin + panel, 0);
+        });
       for (int64_t first = 0; first < rows; first += CACHED_ROWS)
         for (int64_t panel = begin; panel < end; panel++)
           for_each_tile(std::min<int64_t>(CACHED_ROWS, rows - first), [&](int64_t row, auto height) {
-            tile<decltype(height)::value>(weights, panel, first + row);
+            tile<decltype(height)::value, 1>(weights, panel, first + row);
           });
     });
   }

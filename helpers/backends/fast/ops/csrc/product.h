@@ -62,7 +62,7 @@ C10_ALWAYS_INLINE void accumulate(Vec (&sums)[Rows][Vecs], const float* x, int64
 }
 // core: end
 
-// Cover `rows` rows with tiles, calling f(first row, height) with the height as a compile-time constant.
+// Cover `rows` rows, or panels, with tiles. f(first row, height) gets the height as a compile-time constant.
 template <int Height = MAX_ROWS, typename F>
 C10_ALWAYS_INLINE void for_each_tile(int64_t rows, const F& f, int64_t row = 0) {
   for (; row + Height <= rows; row += Height) f(row, std::integral_constant<int, Height>());
@@ -70,6 +70,6 @@ C10_ALWAYS_INLINE void for_each_tile(int64_t rows, const F& f, int64_t row = 0) 
 }
 
 // Ask for memory well before it is read. The hardware does so too, but not across the end of a page.
-C10_ALWAYS_INLINE void prefetch_ahead(const void* address) {
-  __builtin_prefetch(static_cast<const char*>(address) + 2048);
+C10_ALWAYS_INLINE void prefetch_ahead(const void* address, int bytes = 2048) {
+  __builtin_prefetch(static_cast<const char*>(address) + bytes);
 }
