@@ -1,4 +1,4 @@
-// TorchOps.linear and int8_linear, for weights packed as [panel, input, PANEL]: a thread reads its panels front to back.
+// TorchOps.linear and int8_linear, for weights packed as [panel, input, PANEL]. Each panel is read front to back.
 #pragma once
 
 #include <ATen/Parallel.h>
