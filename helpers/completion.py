@@ -43,6 +43,9 @@ class Reply:
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = None
 
+    def __repr__(self) -> str:
+        return f"Reply(text={self.text!r}, finish_reason={self.finish_reason!r})"
+
     @property
     def text(self) -> str:
         return self._reader.text
@@ -162,7 +165,7 @@ def _refuse_unknown_options(names: Iterable[str]) -> None:
     known = ["max_new_tokens", *SAMPLING_OPTIONS, "stop", "stop_ids", "seed", "draft"]
     for name in names:
         if name not in SAMPLING_OPTIONS:
-            guesses = get_close_matches(name, known, n=1)
+            guesses = get_close_matches(name, known, n=1, cutoff=0.75)
             cure = f"did you mean {guesses[0]}?" if guesses else f"the options are {', '.join(known)}."
             raise UsageError(f"This call has no option {name}; {cure}")
 

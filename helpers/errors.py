@@ -18,7 +18,7 @@ def blaming(culprit: str) -> Iterator[None]:
         raise UsageError(f"{culprit}: {error}") from None
 
 
-def require_count(name: str, value: object) -> None:
-    """Refuse anything but a whole number from 1 up."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-        raise UsageError(f"{name} is {value!r}; pass a whole number, 1 or more.")
+def require_count(name: str, value: object, minimum: int = 1) -> None:
+    """Refuse anything but a whole number from `minimum` up."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise UsageError(f"{name} is {value!r}; pass a whole number, {minimum} or more.")

@@ -237,3 +237,10 @@ def test_a_copy_of_a_model_gives_the_same_replies(lm):
     prompts = [" Paris" * 80, "Hi"]
     expected = lm.generate(prompts, 4)
     assert copy.deepcopy(lm).generate(prompts, 4) == expected
+
+
+@pytest.mark.parametrize("count", [-1, None])
+def test_a_bad_limit_on_prefixes_is_named(lm, count):
+    with pytest.raises(helpers.UsageError, match=f"prefix_tokens is {count}"):
+        lm.backend.prefix_tokens = count
+        lm.generate(["Hi"], 1)

@@ -101,8 +101,9 @@ def _explain(name: str, revision: str | None, error: BaseException) -> str:
             f"pass a branch, a tag or a commit that https://huggingface.co/{name} lists, or leave revision out."
         )
     if caused_by(errors.RepositoryNotFoundError) or {401, 403, 404} & set(map(status_of, causes)):
+        at_revision = f" at revision {revision!r}" if revision else ""
         return (
-            f"{name} is not a folder here, nor a model that the Hub will serve you; "
+            f"{name} is not a folder here, nor a model that the Hub will serve you{at_revision}; "
             "check the spelling, and if it is gated or private, get access and run `hf auth login`."
         )
     for number, cure in DISK_CURES.items():

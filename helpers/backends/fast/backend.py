@@ -84,8 +84,11 @@ class FastBackend:
         return cls(model, source.config, source.generation_config, graph_step=graph_step)
 
     def new_cache(self) -> PagedCache:
+        cache_tokens = int(self.cache_tokens or self._affordable_tokens())
+        require_count("cache_tokens", cache_tokens, minimum=0)
+        require_count("prefix_tokens", self.prefix_tokens, minimum=0)
         with self.store.lock:
-            self.store.max_blocks = (self.cache_tokens or self._affordable_tokens()) // BLOCK_SIZE
+            self.store.max_blocks = cache_tokens // BLOCK_SIZE
             self.store.max_evictable = self.prefix_tokens // BLOCK_SIZE
             self.store.trim()
         return PagedCache(self.store, self.short_context)

@@ -17,7 +17,7 @@ from helpers.backends.hf.prefixes import MIN_PREFIX, PrefixStore
 from helpers.backends.hf.traits import read_traits, transformers_model
 from helpers.decoding.backend import DEFAULT_PREFIX_TOKENS
 from helpers.decoding.padding import left_pad, mask_from_lengths, position_ids
-from helpers.errors import UsageError
+from helpers.errors import require_count
 from helpers.loading.limits import configured_end_ids, context_length
 from helpers.loading.objects import evaluating, unwrap
 
@@ -52,8 +52,7 @@ class TransformersBackend:
 
     @prefix_tokens.setter
     def prefix_tokens(self, count: int) -> None:
-        if not isinstance(count, int) or count < 0:
-            raise UsageError(f"prefix_tokens is {count!r}; set it to a number of tokens, or to 0 to keep none.")
+        require_count("prefix_tokens", count, minimum=0)
         self._prefixes.resize(count)
 
     def new_cache(self) -> PaddedCache:
