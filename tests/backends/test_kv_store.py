@@ -75,6 +75,15 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end(limit):
     assert [backend.new_cache().reuse_prefix(0, tokens) for tokens in (first, second, third)] == [32, 16, 32]
 
 
+def test_a_sequence_that_keeps_changing_its_start_leaves_no_more_than_the_limit_behind():
+    backend = Ledger(999)
+    backend.prefix_tokens = 64
+    cache = backend.new_cache()
+    for turn in range(25):
+        run(backend, cache, 0, [turn // 5, turn % 5] + [1] * 62)
+    assert backend.store.allocator.capacity <= 1.5 * (4 + 4)
+
+
 def test_a_failed_sequence_leaves_no_prefix():
     backend = Ledger(99)
     run_and_free(backend, [1] * 40, keep_prefix=False)

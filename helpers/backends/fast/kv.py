@@ -71,6 +71,7 @@ class KVStore:
     @torch.inference_mode()
     def allocate(self, count: int) -> list[int]:
         self._release_abandoned()
+        self.allocator.evict_down_to(self.max_evictable)  # A chat crops its sequence, and never frees it.
         if count > len(self.allocator.free):
             self._grow(count)
         blocks = [self.allocator.allocate() for _ in range(count)]
