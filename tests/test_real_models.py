@@ -58,9 +58,12 @@ def test_gpt2s_context(gpt2):
 
 
 def test_text_that_tokenizes_differently_once_joined(gpt2):
-    gpt2.generate(["She opened the note"], 2)
-    (reply,) = gpt2.generate(["She opened the notebook and began to"], 2)
-    assert (reply.cached_tokens, reply.text) == (3, " write.")
+    start = "It was a quiet day. " * 12 + "She opened the"
+    gpt2.generate([start + " note"], 2)
+    (reply,) = gpt2.generate([start + " notebook and began to"], 2)
+    ids = gpt2.tokenizer.encode(start + " notebook and began to")
+    assert reply.cached_tokens == len(gpt2.tokenizer.encode(start))
+    assert reply.token_ids == solo_generate(gpt2.as_transformers(), ids, 2, {50256})
 
 
 def test_an_edited_question_is_the_one_that_is_answered(smol):

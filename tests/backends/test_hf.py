@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 import helpers
-from helpers.backends.hf.backend import TransformersBackend, passes
+from helpers.backends.hf import passes
+from helpers.backends.hf.backend import TransformersBackend
 from helpers.course.checks.props import recording
 from helpers.course.tiny import llama3_tokenizer, tiny_model
 from helpers.decoding.drafts import ModelDrafter

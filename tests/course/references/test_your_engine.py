@@ -70,4 +70,4 @@ def test_narrow_weights_lose_nothing_and_leave_the_model_alone(stored):
     narrow = with_narrow_weights(model)
     with torch.no_grad():
         torch.testing.assert_close(narrow(ids).logits, model(ids).logits, atol=1e-4, rtol=0)
-    assert type(model.lm_head) is torch.nn.Linear and narrow.lm_head.projection.weight.dtype == stored
+    assert type(model.lm_head) is torch.nn.Linear and narrow.lm_head.linear.weight.dtype == stored
