@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from helpers.aot.checksums import weights_checksum
+from helpers.aot.checksums import sum_of_words, weights_checksum
 from helpers.aot.compiling import compile_step, inductor_compiler, trace_step
 from helpers.aot.manifest import STEP_FILE, WEIGHTS_FILE, Machine, Manifest
 from helpers.aot.package import load_package
@@ -137,7 +137,7 @@ def _save(model: Model, folder: Path, quant: str | None, max_length: int) -> Non
     shutil.copymode(folder / STEP_FILE, folder / WEIGHTS_FILE)  # safetensors lets only the owner read it.
     library = Path(shutil.copy(model.ops.library, folder)).name if isinstance(model.ops, NativeOps) else None
     checksums = {name: checksum(folder / name) for name in (STEP_FILE, library) if name}
-    checksums[WEIGHTS_FILE] = weights_checksum(model.weights)
+    checksums[WEIGHTS_FILE] = weights_checksum(map(sum_of_words, model.weights.values()))
     Manifest(
         machine=Machine.current(model.device),
         device=model.device.type,

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 from torch._C._aoti import AOTIModelPackageLoader
 from transformers import AutoConfig, GenerationConfig
 
 from helpers.aot import format_1
-from helpers.aot.checksums import weights_checksum
+from helpers.aot.checksums import sum_of_words, weights_checksum
 from helpers.aot.manifest import STEP_FILE, WEIGHTS_FILE, Machine, Manifest
 from helpers.axes import Float
 from helpers.backends.fast.backend import FastBackend
@@ -19,7 +20,6 @@ from helpers.backends.fast.config import ModelConfig
 from helpers.backends.fast.kv import LayerPool
 from helpers.backends.fast.memory import WeightStore
 from helpers.backends.fast.ops.native import load_library
-from helpers.backends.fast.stored import tensors_in
 from helpers.errors import UsageError
 from helpers.loading.devices import dtype_name, pick_device, pick_dtype
 from helpers.loading.failures import explaining_failures, first_line
@@ -51,10 +51,14 @@ class PackagedStep:
 
 def _read_weights(path: Path, manifest: Manifest, device: torch.device) -> dict[str, Tensor]:
     store = WeightStore(device)
-    weights = {name: store.copy(stored) for name, stored in sorted(tensors_in([path]).items())}
+    weights, sums = {}, []
+    with safe_open(path, "pt") as file:  # Reading it in pieces would save memory, but take twice as long.
+        for name in sorted(file.keys()):
+            weights[name] = store.copy(file.get_tensor(name))
+            sums.append(sum_of_words(weights[name]))  # Now, while the weight is still in the processor's cache.
     if manifest.format_version == format_1.VERSION:
         format_1.check_weights(path, weights)
-    elif weights_checksum(weights) != manifest.checksums.get(WEIGHTS_FILE):
+    elif weights_checksum(sums) != manifest.checksums.get(WEIGHTS_FILE):
         raise UsageError(f"{path} is damaged (its checksum has changed); copy the package again.")
     return weights
 

@@ -39,6 +39,8 @@ class WeightStore:
 
     def copy(self, stored: Stored) -> Tensor:
         tensor = self.empty(tuple(stored.shape), stored.dtype)
+        if isinstance(stored, Tensor):
+            return tensor.copy_(stored)
         for rows in row_ranges([stored]):
             tensor[rows.start : rows.stop] = stored[rows.start : rows.stop]
         return tensor
