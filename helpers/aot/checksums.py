@@ -1,4 +1,4 @@
-"""The checksum of a package's weights. Damaged weights raise no error, and only write other text."""
+"""The checksum of a package's weights. With damaged weights, a model raises no error but writes other text."""
 
 from collections.abc import Iterable
 

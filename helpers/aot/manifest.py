@@ -13,6 +13,7 @@ from helpers.aot import format_1
 from helpers.backends.fast.config import ModelConfig
 from helpers.backends.fast.ops.build import checksum
 from helpers.errors import UsageError
+from helpers.loading.config import head_dim_of
 
 FORMAT_VERSION = 2
 STEP_FILE = "step.pt2"
@@ -106,7 +107,6 @@ class Manifest:
     def require_agrees_with(self, config: Any, folder: Path) -> None:
         """The pool is made from the manifest's sizes, and the step would write past the end of a smaller pool."""
         model = self.model
-        head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        stated = (config.num_hidden_layers, config.num_key_value_heads, head_dim, config.vocab_size)
+        stated = (config.num_hidden_layers, config.num_key_value_heads, head_dim_of(config), config.vocab_size)
         if (model.num_layers, model.num_kv_heads, model.head_dim, model.vocab_size) != stated:
             raise UsageError(f"manifest.json and config.json in {folder} describe different models; copy it again.")

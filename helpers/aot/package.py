@@ -52,10 +52,10 @@ class PackagedStep:
 def _read_weights(path: Path, manifest: Manifest, device: torch.device) -> dict[str, Tensor]:
     store = WeightStore(device)
     weights, sums = {}, []
-    with safe_open(path, "pt") as file:  # Reading it in pieces would save memory, but take twice as long.
+    with safe_open(path, "pt") as file:  # Reading the file in pieces would save memory, but be much slower.
         for name in sorted(file.keys()):
             weights[name] = store.copy(file.get_tensor(name))
-            sums.append(sum_of_words(weights[name]))  # Now, while the weight is still in the processor's cache.
+            sums.append(sum_of_words(weights[name]))  # The weight is still in the processor's cache.
     if manifest.format_version == format_1.VERSION:
         format_1.check_weights(path, weights)
     elif weights_checksum(sums) != manifest.checksums.get(WEIGHTS_FILE):

@@ -13,6 +13,7 @@ from helpers.bench.timing import Figure, in_turn, progress, seconds
 from helpers.completion import Completion
 from helpers.errors import UsageError
 from helpers.language_model import LanguageModel
+from helpers.loading.config import head_dim_of
 from helpers.text.templates import Template
 
 
@@ -75,7 +76,7 @@ def _kv_bytes_per_token(model: Any) -> int:
     config = model.config
     is_multi_query = getattr(config, "multi_query", False)
     num_kv_heads = getattr(config, "num_key_value_heads", 1 if is_multi_query else config.num_attention_heads)
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    head_dim = head_dim_of(config)
     return 2 * config.num_hidden_layers * num_kv_heads * head_dim * model.dtype.itemsize
 
 

@@ -49,6 +49,11 @@ def quantization_method(config: Any) -> str | None:
     return str(getattr(method, "value", method)).lower()  # A loaded model has an enum here.
 
 
+def head_dim_of(config: Any) -> int:
+    """The size of one attention head. Older configs don't state it, and divide the model's width among the heads."""
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
 def _is_causal(config: Any) -> bool:
     is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     if is_encoder or config.is_encoder_decoder:

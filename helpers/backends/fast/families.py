@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 from helpers.backends.fast.config import ModelConfig
 from helpers.backends.fast.rope import FIXED_ROPE_TYPES, rope_frequencies, rope_settings
 from helpers.errors import UsageError
+from helpers.loading.config import head_dim_of
 from helpers.loading.limits import short_context
 
-# For each part of our layer, the modules of the checkpoint's layer that hold its weights. Several are stacked.
+# For each part of our layer, the checkpoint's modules that hold the part's weights. If a part has several modules,
+# their matrices are stacked into one.
 LLAMA = {
     "attention_norm": ["input_layernorm"],
     "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
@@ -52,12 +54,13 @@ def gemma3_options(config: Any) -> dict[str, Any]:
 
 
 def smollm3_options(config: Any) -> dict[str, Any]:
-    has_rope = config.no_rope_layers[: config.num_hidden_layers]  # Despite its name, this has 1 for a layer with RoPE.
+    # Despite its name, `no_rope_layers` has a 1 for each layer that has RoPE.
+    has_rope = config.no_rope_layers[: config.num_hidden_layers]
     return {"ropes": ["default" if flag else None for flag in has_rope]}
 
 
 class Family(NamedTuple):
-    """The functions take transformers' config."""
+    """How one family differs from Llama. Each field that is a function takes transformers' config."""
 
     modules: Mapping[str, list[str]] = LLAMA
     biases: Callable[[Any], list[str]] = lambda config: []
@@ -68,7 +71,9 @@ class Family(NamedTuple):
     partial_rope: bool = False
     """Whether `partial_rotary_factor` limits RoPE to the first part of each head."""
     norm_offset: float = 0.0
-    """Gemma stores each norm weight minus 1."""
+    """What to add to each stored norm weight. Gemma stores each norm weight minus 1."""
+    activation_setting: str = "hidden_act"
+    """The setting in the config that names the MLP's activation."""
 
 
 FAMILIES = {
@@ -79,16 +84,21 @@ FAMILIES = {
     "phi3": Family(LLAMA | ALREADY_STACKED, windows=one_window, partial_rope=True),
     "smollm3": Family(LLAMA, attention_and_mlp_biases, windows_by_layer_type, smollm3_options),
     "gemma3_text": Family(
-        LLAMA | QK_NORMS | NORMS_ON_BOTH_SIDES, attention_biases, windows_by_layer_type, gemma3_options, norm_offset=1.0
+        LLAMA | QK_NORMS | NORMS_ON_BOTH_SIDES,
+        attention_biases,
+        windows_by_layer_type,
+        gemma3_options,
+        norm_offset=1.0,
+        activation_setting="hidden_activation",
     ),
 }
-"""By the `model_type` in a checkpoint's config."""
+"""Each key is the `model_type` in a checkpoint's config."""
 
 
 def read_config(config: Any) -> ModelConfig:
     """Translate the config of a text model that `require_supported` has accepted."""
     family = FAMILIES[config.model_type]
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    head_dim = head_dim_of(config)
     fields = {
         "vocab_size": config.vocab_size,
         "dim": config.hidden_size,
@@ -140,4 +150,4 @@ def _obstacle(config: Any) -> str | None:
 
 
 def _activation(config: Any) -> str:
-    return config.hidden_activation if config.model_type.startswith("gemma") else config.hidden_act
+    return getattr(config, FAMILIES[config.model_type].activation_setting)

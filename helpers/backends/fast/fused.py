@@ -1,7 +1,7 @@
 """A shortcut for the native ops: all of `Layer.forward` as one call into C++ (`ops/csrc/layer.h`).
 
-Each product pushes Python out of the processor's caches, so the small calls between products are slow. Even five calls
-for each layer cost an eighth of what its products do.
+Each matrix product fills the processor's caches with weights, so the Python code between two products runs slowly.
+Even five Python calls for each layer take an eighth as long as the layer's products.
 """
 
 from typing import cast

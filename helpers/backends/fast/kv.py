@@ -57,7 +57,7 @@ class KVStore:
         """The scheduler keeps to this limit. The pool grows past it only for a sequence that has to run."""
         self.max_evictable = 0
         self.abandoned: list[list[int]] = []
-        """The tables of dropped caches. The garbage collector can run at any moment, so it must not take the lock."""
+        """The tables of dropped caches, to release later. A finalizer runs at any moment, and so takes no lock."""
         self.lock = Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -71,7 +71,7 @@ class KVStore:
     @torch.inference_mode()
     def allocate(self, count: int) -> list[int]:
         self._release_abandoned()
-        self.allocator.evict_down_to(self.max_evictable)  # A chat crops its sequence, and never frees it.
+        self.allocator.evict_down_to(self.max_evictable)  # A chat never calls `free`, so `trim` may not run.
         if count > len(self.allocator.free):
             self._grow(count)
         blocks = [self.allocator.allocate() for _ in range(count)]
@@ -91,7 +91,7 @@ class KVStore:
         allocator.evict_down_to(min(self.max_evictable, self.max_blocks) if keep_prefixes else 0)
         is_too_large = allocator.capacity > min(2 * len(allocator.evictable), self.max_blocks)
         if is_too_large and not allocator.ref_counts and not self.allocate_once:
-            # One assignment, so that Ctrl-C changes both or neither.
+            # One assignment, so that Ctrl-C can't leave a new allocator with the old pool.
             self.allocator, self.pool = allocator.compacted(), self.pool.only(list(allocator.evictable))
 
     def _release_abandoned(self) -> None:

@@ -26,7 +26,7 @@ class Layer:
         self.mlp_norm = weights[f"{index}.mlp_norm"]
         self.gate_up = find_linear(config, weights, ops, f"{index}.gate_up")
         self.down = find_linear(config, weights, ops, f"{index}.down")
-        # Only some families have these norms. Qwen3 has the first two, and Gemma 3 has all four.
+        # Only some families have the next four norms. Qwen3 has `q_norm` and `k_norm`, and Gemma 3 has all four.
         self.q_norm = weights.get(f"{index}.q_norm")
         self.k_norm = weights.get(f"{index}.k_norm")
         self.attention_out_norm = weights.get(f"{index}.attention_out_norm")

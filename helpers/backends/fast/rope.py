@@ -10,12 +10,12 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from helpers.axes import Float
 
 FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-"""Their frequencies don't depend on a sequence's length. LongRoPE has two sets, and dynamic RoPE has very many."""
+"""The types of RoPE whose frequencies don't depend on a sequence's length."""
 
 
 class Rope(NamedTuple):
     frequencies: Float[Tensor, "2 pair"]
-    """For short sequences, and then for long ones. The two rows differ only under LongRoPE."""
+    """One row for short sequences, and one for long ones. The two rows differ only under LongRoPE."""
     scale: float
 
 
@@ -36,7 +36,7 @@ def rope_frequencies(config: Any, name: str, head_dim: int, partial: bool) -> Ro
         return Rope(frequencies.expand(2, -1), 1.0)
 
     compute = ROPE_INIT_FUNCTIONS[settings["rope_type"]]
-    config = deepcopy(config)  # transformers' functions write defaults into it.
+    config = deepcopy(config)  # transformers' functions write defaults into the config.
     layer_type = None if name == "default" else name
     short, scale = compute(config, seq_len=1, layer_type=layer_type)
     long, _ = compute(config, seq_len=config.max_position_embeddings + 1, layer_type=layer_type)

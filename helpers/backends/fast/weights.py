@@ -32,7 +32,7 @@ def build_model(
     config = read_config(text_config)
     family = FAMILIES[text_config.model_type]
     matched = match_tensors(text_config, config, tensors)
-    return_freed_memory()  # Reading a tokenizer leaves a lot behind.
+    return_freed_memory()  # Loading a tokenizer frees much memory, which would count towards the peak.
     store = WeightStore(device)
     weights = {}
 
