@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 import helpers
 from helpers.course.notebook.guide import NoModel
 from helpers.errors import UsageError
+from helpers.loading.devices import pick_device
 from helpers.loading.names import course_model
 
 T = TypeVar("T")
@@ -28,6 +29,15 @@ TICK_SECONDS = 2
 def size(full: T, quick: T) -> T:
     """Return `quick` when DECODELAB_QUICK=1 asks for short demos, and otherwise `full`."""
     return quick if os.environ.get("DECODELAB_QUICK") == "1" else full
+
+
+def gpu(otherwise: str = "This demo is skipped.") -> torch.device | None:
+    """Return the CUDA GPU that torch can use. With none, say what the lesson does `otherwise`, and how to get one."""
+    device = pick_device()
+    if device.type == "cuda":
+        return device
+    print(f"No usable CUDA GPU. {otherwise} On Colab, choose Runtime > Change runtime type > T4 GPU.")
+    return None
 
 
 @contextmanager
