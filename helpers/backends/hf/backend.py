@@ -15,6 +15,7 @@ from helpers.backends.hf.fingerprint import read_settings, take_fingerprint
 from helpers.backends.hf.passes import Feed, chunk_ends, group_feeds
 from helpers.backends.hf.prefixes import MIN_PREFIX, PrefixStore
 from helpers.backends.hf.traits import read_traits, transformers_model
+from helpers.backends.sdpa import safe_sdpa
 from helpers.decoding.backend import DEFAULT_PREFIX_TOKENS
 from helpers.decoding.padding import left_pad, mask_from_lengths, position_ids
 from helpers.errors import require_count
@@ -73,7 +74,7 @@ class TransformersBackend:
                 self._start_prompts(cache, feeds)
                 planned = [cache.plan_feed(sequence, tokens) for sequence, tokens in feeds.items()]
                 groups = group_feeds(planned, self.traits)
-                with evaluating(self._modules):
+                with evaluating(self._modules), safe_sdpa(self.model.device):
                     logits = [self._run_group(cache, group, last, is_alone=len(feeds) == 1) for group in groups]
             except torch.OutOfMemoryError:
                 self.forget_prefixes()  # Leave their memory to the caller's next try.
