@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -7,7 +9,17 @@ def only_gpu(config):
     return config.option.markexpr == "gpu"
 
 
+def has_gpu(config):
+    return torch.cuda.is_available() and not config.option.rehearse
+
+
+def pytest_addoption(parser):
+    parser.addoption("--rehearse", action="store_true", help="Run the gpu tests that take `device` on the CPU.")
+
+
 def pytest_configure(config):
+    if not has_gpu(config):
+        os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this when a kernel is defined.
     if not only_gpu(config):
         from hypothesis import HealthCheck, settings
 
@@ -24,5 +36,17 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if not item.get_closest_marker("gpu") or has_gpu(item.config):
+        return
+    if not item.config.option.rehearse:
         pytest.skip("needs a CUDA device")
+    if "device" not in item.fixturenames:
+        pytest.skip("needs CUDA itself, and so can't be rehearsed")
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    """The GPU, or else the CPU. In a rehearsal the fast decoder takes Triton's ops there, as it does on a GPU."""
+    if request.config.option.rehearse:
+        monkeypatch.setenv("DECODELAB_OPS", "triton")
+    return torch.device("cuda" if has_gpu(request.config) else "cpu")
