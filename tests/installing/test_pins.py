@@ -61,6 +61,25 @@ def test_the_systems_that_are_refused_do_lack_wheels(obstacle):
     assert "can't be installed" in obstacle("3.13.0", "aarch64-apple-darwin", macos=course.OLDEST_MACOS[0] - 1)
 
 
+@pytest.mark.parametrize(
+    ("system", "machine", "is_installed"),
+    [
+        ("linux", "x86_64", True),
+        ("linux", "aarch64", True),
+        ("linux", "ppc64le", False),
+        ("darwin", "arm64", False),
+        ("win32", "AMD64", False),
+    ],
+)
+def test_triton_comes_wherever_it_has_wheels_and_colabs_version_will_do(system, machine, is_installed):
+    """A CPU build of torch brings no Triton. `obstacle` resolves PyPI's CUDA builds, which pin it exactly."""
+    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
+    (triton,) = (one for one in map(Requirement, project["dependencies"]) if one.name == "triton")
+    assert triton.marker.evaluate({"sys_platform": system, "platform_machine": machine}) == is_installed
+    colab = (CHECKOUT / "tests/colab/versions.txt").read_text().splitlines()
+    assert next(line for line in colab if line.startswith("triton==")).removeprefix("triton==") in triton.specifier
+
+
 def test_no_installed_pin_refuses_a_python_that_is_accepted():
     """uv ignores a `!=` or an upper bound in Requires-Python, and pip does not."""
     accepted = [f"3.{minor}.{patch}" for minor in MINORS for patch in range(20) if [3, minor, patch] != course.BROKEN]

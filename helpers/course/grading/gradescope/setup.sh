@@ -24,6 +24,8 @@ if ! pip_install --no-deps --index-url "$torch_index" torch; then
     echo "PyTorch's CPU build is not at $torch_index. Installing PyPI's build, which is several GB larger." >&2
 fi
 pip_install "$source/course"
+# No points depend on Triton, which takes 700 MB.
+"$prefix/venv/bin/python" -m pip uninstall --yes triton
 
 useradd --system --no-create-home --shell /usr/sbin/nologin decodelab
 
