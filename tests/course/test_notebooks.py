@@ -7,6 +7,7 @@ import nbformat
 import pytest
 
 from helpers.course.checking.checker import exercises_of
+from helpers.course.grading.lesson import is_demo
 from helpers.course.lessons import (
     CHECKOUT,
     RELEASED,
@@ -50,7 +51,8 @@ def test_the_learners_version_holds_no_solution_or_hidden_test(lesson):
 @every_lesson
 def test_each_exercise_has_one_answer_cell_and_one_test_cell(lesson):
     names = list(exercises_of(lesson))
-    assert [cell.metadata.nbgrader.grade_id for cell in cells(lesson, role="solution")] == names
+    answers = [cell for cell in cells(lesson, role="solution") if not is_demo(cell)]  # The others are kernels.
+    assert [cell.metadata.nbgrader.grade_id for cell in answers] == names
     assert [(cell.metadata.nbgrader.grade_id, cell.source) for cell in cells(lesson, role="grade")] == [
         (f"{name}-check", f"check({name})\n### BEGIN HIDDEN TESTS\ncheck({name}, hidden=True)\n### END HIDDEN TESTS")
         for name in names

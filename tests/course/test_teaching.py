@@ -110,7 +110,7 @@ def test_a_long_demo_is_folded_for_jupyterlab_and_colab_and_says_what_it_does(no
     for cell in notebook.cells:
         if cell.metadata.get("jupyter", {}).get("source_hidden"):
             assert is_demo(cell) and cell.metadata.cellView == "form" and cell.source.startswith("# @title "), cell.id
-        elif is_demo(cell):
+        elif is_demo(cell) and "nbgrader" not in cell.metadata:
             assert len(cell.source.splitlines()) <= LONGEST_OPEN_DEMO, cell.id
 
 
