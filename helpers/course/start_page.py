@@ -19,8 +19,8 @@ INTRODUCTION = """\
 # decodelab
 
 You have called `model.generate()`. In these lessons you write what is behind it, one small function at a time, and \
-end with an inference engine of your own. Every point can be earned on a laptop's CPU. The \
-[glossary](helpers/course/glossary.md) defines the lessons' terms.
+build an inference engine of your own. Then you learn what makes an engine fast on a GPU. Every point can be earned \
+on a laptop's CPU. The [glossary](helpers/course/glossary.md) defines the lessons' terms.
 
 To bring your points up to date, save your lesson, and run the cell below with Shift+Enter."""
 UPDATES = (

@@ -11,10 +11,13 @@ from helpers.quant.gptq.linear import gptq_layers
 
 
 def make_checkpoint(out: Path, bits: int) -> Path:
-    """Quantize the course's model as in the report: groups of 32, act-order, symmetric."""
+    """Quantize the course's model as in the report: groups of 32, act-order, symmetric.
+
+    A GPU would calibrate in 16 bits, and so give its owner another checkpoint than the one that the lesson describes.
+    """
     method, text = demo.size(("gptq", calibration_text()), quick=("rtn", calibration_text()[:600]))
     return helpers.quantize_gptq(
-        demo.MODEL, out, bits, group_size=32, act_order=True, sym=True, method=method, calibration=text
+        demo.MODEL, out, bits, group_size=32, act_order=True, sym=True, method=method, calibration=text, device="cpu"
     )
 
 

@@ -165,6 +165,17 @@ def _measurements(roofline: speed_limit.Roofline) -> None:
     roofline.add('supplied: fast=True, quant="w8"', 310, 136e6)
 
 
+def _two_machines() -> tuple[Any, ...]:
+    """The speeds are invented, and as long as the fastest card's could be."""
+    cpu = speed_limit.Roofline(_limit)
+    _measurements(cpu)
+    gpu = speed_limit.Roofline(lambda step_bytes, tokens: tokens / max(step_bytes / 3e12, tokens * 2.7e8 / 7e14))
+    gpu.add("supplied: model.generate", 50, 269e6)
+    gpu.add("supplied: prefill of 128", 6_000, 269e6, 128)
+    gpu.add("supplied: 32 prefills of 128", 180_000, 269e6, 4096)
+    return cpu, gpu
+
+
 SENTENCE = "The capital of France is Paris, and the"
 BREAKFAST = " sandwich bowl delicious croissant banana smoothie"
 FORGED = (
@@ -179,6 +190,7 @@ SCENES = [
     Scene(generation_loop.sampling_explorer, lambda: (tokenizer(), logits_favouring(BREAKFAST))),
     Scene(batching.padding_explorer, _padding),
     Scene(batching.batches, lambda: ([6, 48, 20, 44, 5, 52], [[0, 1, 2], [3, 4, 5]], "As they came")),
+    Scene(batching.throughputs, lambda: ({1: 25, 16: 180, 256: 330}, {1: 110, 16: 1700, 256: 14e3, 4096: 18e3})),
     Scene(chat_templates.tokens, lambda: (tokenizer(), encode(FORGED)), flows=True),
     Scene(
         chat_templates.template_explorer,
@@ -212,6 +224,7 @@ SCENES = [
     ),
     Scene(speed_limit.native_core),
     Scene(speed_limit.Roofline, lambda: (_limit,), fill=_measurements),
+    Scene(speed_limit.both_rooflines, _two_machines),
     Scene(aotinductor.guesses, lambda: (tokenizer(), encode(FORGED), encode(FORGED))),
     Scene(aotinductor.signature, _program),
     Scene(many_processes.sampler_explorer, flows=True),

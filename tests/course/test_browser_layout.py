@@ -101,7 +101,7 @@ def faults_in_scenes(page):
 def test_the_gallery_has_every_picture():
     pieces = {"page", "controls"}  # The pictures are made of these.
     not_pictures = {
-        *("plots.axes", "plots.image", "continuous_batching.Step", "continuous_batching.simulate"),
+        *("plots.axes", "plots.log_axes", "plots.image", "continuous_batching.Step", "continuous_batching.simulate"),
         *("speculative_decoding.Pass", "speculative_decoding.passes_of", "speculative_decoding.speed_up"),
         *("speed_limit.measure_machine", "speed_limit.fast_bytes", "your_engine.counting"),
     }

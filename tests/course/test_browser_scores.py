@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from helpers.course.lessons import CHECKOUT
+from helpers.course.lessons import CHECKOUT, lesson_names
 from tests.course.browser import NEEDS_BROWSER, browser_page, cell, jupyterlab, notebook, run, wait_for_kernel
 from tests.grading.submissions import Work
 
@@ -30,7 +30,7 @@ def page(tmp_path):
 
 def test_the_start_page_says_why_each_point_was_lost_and_validate_agrees(page):
     start_page = notebook(page)
-    expect(start_page).to_contain_text("3 of 300 points.")
+    expect(start_page).to_contain_text(f"3 of {20 * len(lesson_names())} points.")
     messages = start_page.locator("details", has_text=", 0 of")
     expect(messages).to_have_count(4)
     expect(messages.locator("pre").first).to_be_hidden()

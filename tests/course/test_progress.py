@@ -170,7 +170,7 @@ def test_parts_are_the_learners_only_where_they_pass(worked, capsys):
 @pytest.mark.slow
 def test_the_start_page_has_the_points_and_scores_only_what_changed(worked, capsys):
     start_page.write(worked, scoring=True)
-    assert shown(worked).startswith("**23 of 300 points.** Go on with [02 ")
+    assert shown(worked).startswith(f"**23 of {20 * len(lesson_names())} points.** Go on with [02 ")
     assert "| 3 of 20 | next: `causal_mask` |" in shown(worked) and "| 20 of 20 | done |" in shown(worked)
     assert "<code>left_pad</code>, 0 of " in shown(worked) and "that import failed" in shown(worked)
     assert "<code>first_kept_turn</code>, 0 of " in shown(worked) and "killed the kernel" in shown(worked)
@@ -180,5 +180,5 @@ def test_the_start_page_has_the_points_and_scores_only_what_changed(worked, caps
     answer(worked, "04_kv_cache", rotate="def rotate(x, positions, frequencies): return x")
     start_page.write(worked, scoring=True)
     assert capsys.readouterr().out.startswith("Checking your work in 04 .")
-    assert shown(worked).startswith("**20 of 300 points.**")
+    assert shown(worked).startswith(f"**20 of {20 * len(lesson_names())} points.**")
     assert re.search(r"]\(first.ipynb\) \| \d+ min \| 20 of 20", shown(worked))

@@ -1,12 +1,13 @@
 """Lesson 02's pictures."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import ipywidgets
 import torch
 
+from helpers.course.widgets import plots
 from helpers.course.widgets.controls import explorer
 from helpers.course.widgets.page import Markup, chip, grid, join, legend, paragraph, table
 from helpers.decoding.padding import left_pad, position_ids
@@ -76,3 +77,13 @@ def batches(lengths: Sequence[int], groups: Sequence[Sequence[int]], title: str)
     ]
     computed = sum(len(group) * max(lengths[index] for index in group) for group in groups)
     return join(paragraph(f"{title}: {1 - sum(lengths) / computed:.0%} of the work is padding."), table(rows))
+
+
+def throughputs(cpu: Mapping[int, float], gpu: Mapping[int, float]) -> Markup:
+    """Each device's tokens a second, for each batch size that it was timed at."""
+    ax = plots.log_axes("batch size (rows)", "tokens a second, all rows", height=3.6, ticks=(1, 3))
+    ax.plot(list(gpu), list(gpu.values()), "o-", color="tab:orange", label="GPU")
+    ax.plot(list(cpu), list(cpu.values()), "s--", color="tab:blue", label="CPU")
+    ax.set_xticks(sorted({*cpu, *gpu}))
+    ax.legend()
+    return plots.image(ax, "Speed against batch size, on the GPU and on the CPU")

@@ -8,6 +8,7 @@ from itertools import cycle
 from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from helpers.course.widgets.page import Markup
 
@@ -17,6 +18,15 @@ def axes(xlabel: str, ylabel: str, height: float = 3.2) -> Any:
     ax = Figure(figsize=(7, height), layout="constrained").subplots()
     ax.set(xlabel=xlabel, ylabel=ylabel)
     ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def log_axes(xlabel: str, ylabel: str, height: float = 3.2, ticks: Sequence[int] = (1,)) -> Any:
+    """Start a plot with two logarithmic axes, which are numbered at these multiples of each power of ten."""
+    ax = axes(xlabel, ylabel, height)
+    ax.set(xscale="log", yscale="log")
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set(major_locator=LogLocator(subs=ticks), major_formatter="{x:,.10g}", minor_formatter="")
     return ax
 
 
