@@ -214,7 +214,7 @@ def test_logprobs_are_the_models_own_and_a_mask_binds_only_its_request():
     assert sample.top == pytest.approx({int(token): float(logprobs[token]) for token in logprobs.topk(2)[1]}, abs=1e-4)
 
 
-def test_the_repetition_penalty_reads_each_token_once():
+def test_the_repetition_penalty_reads_only_the_prompt_and_only_once():
     class Counted(list):
         read = 0
 
@@ -229,7 +229,7 @@ def test_the_repetition_penalty_reads_each_token_once():
     request.tokens = Counted(request.tokens)
     for _ in range(20):
         request.append(sampler.sample(torch.arange(30.0, 60.0)[None], [request])[0].token_id)
-    assert Counted.read == 50 + 19
+    assert Counted.read == 50
     assert request.reply == list(range(29, 9, -1))
 
 

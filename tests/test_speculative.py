@@ -150,7 +150,7 @@ def test_samples_have_the_targets_distribution(drafter):
 @pytest.mark.parametrize("drafter", DRAFTERS, ids=["lookup", "model"])
 @pytest.mark.parametrize(
     ("rule", "wrong"),
-    [("acceptance_probability", lambda target, drafted, token: 1.0), ("leftover", lambda target, drafted: target)],
+    [("acceptance_probability", lambda *_: torch.tensor(1.0)), ("leftover", lambda target, drafted: target)],
 )
 def test_a_wrong_rule_fails_that_test(monkeypatch, drafter, rule, wrong):
     monkeypatch.setattr(speculative, rule, wrong)

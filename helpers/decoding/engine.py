@@ -86,20 +86,17 @@ class Engine:
             feeds[request.sequence] = request.tokens[request.num_cached : request.num_cached + count]
         logits = self.backend.forward(self.cache, feeds)[:, -1]
 
-        outputs = []
-        ready = {}  # The row of logits for each request that has now fed all of its tokens.
-        for row, (request, count) in enumerate(counts.items()):
+        for request, count in counts.items():
             request.num_cached += count
-            if not request.num_uncached:
-                ready[request] = row
-            elif logits[row].isnan().any():  # Fail now, before another request shares this chunk's blocks.
+        # A request in the middle of its prompt gets no token. If its logits hold NaN it fails now, before another
+        # request shares this chunk's blocks.
+        ready = [None if request.num_uncached else request for request in counts]
+        outputs = []
+        for request, sample in zip(counts, self.sampler.sample(logits, ready), strict=True):
+            if sample is None:
                 outputs += self._fail(request, BadLogitsError())
-        if len(ready) < len(counts):
-            logits = logits[list(ready.values())]
-
-        samples = self.sampler.sample(logits, list(ready)) if ready else []
-        for request, sample in zip(ready, samples, strict=True):
-            outputs += self._fail(request, BadLogitsError()) if sample is None else self._append(request, [sample])
+            elif not request.num_uncached:
+                outputs += self._append(request, [sample])
         return outputs
 
     def _append(self, request: Request, samples: list[Sample]) -> list[Output]:

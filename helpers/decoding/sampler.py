@@ -1,17 +1,21 @@
-"""From a batch of logits to one token for each request."""
+"""From a batch of logits to one token for each request.
+
+On a GPU, the sampler's ops queue up behind the forward pass, and the host waits only once, for the results.
+"""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from helpers.axes import Bool, Float
+from helpers.axes import Float, Int
 from helpers.decoding.request import Request
 from helpers.decoding.sampling import process_logits
+from helpers.decoding.sampling_batch import SamplingBatch
+from helpers.decoding.transfers import read_back, to_device
 from helpers.errors import UsageError
 
 
@@ -31,42 +35,40 @@ class BadLogitsError(UsageError):
         )
 
 
-@dataclass
-class _History:
-    """Which tokens a request has used. It is updated as the request grows, so a step costs the same at any length."""
-
-    seen: Bool[Tensor, " vocab"]
-    num_tokens: int = 0
-
-
 class Sampler:
     """Each request has a random generator of its own, so that its samples don't depend on its neighbours."""
 
     def __init__(self) -> None:
         self._generators: WeakKeyDictionary[Request, torch.Generator] = WeakKeyDictionary()
-        self._histories: WeakKeyDictionary[Request, _History] = WeakKeyDictionary()
+        self._batches: dict[torch.device, SamplingBatch] = {}  # A draft model may be on another device.
 
-    def sample(self, logits: Float[Tensor, "request vocab"], requests: Sequence[Request]) -> list[Sample | None]:
-        """Choose each request's next token. A request whose logits are not finite gets None."""
+    def sample(self, logits: Float[Tensor, "row vocab"], requests: Sequence[Request | None]) -> list[Sample | None]:
+        """Choose each request's next token, which the caller then appends. Logits that are not finite give None.
+
+        A row with no request is only checked, and gives None if it holds NaN.
+        """
+        batch = self._batch(requests, logits)
         scores = _apply_masks(logits, requests)
-        seen = None
-        if any(request.sampling.repetition_penalty for request in requests):
-            seen = torch.stack([self._seen(request, logits) for request in requests])
-        scores = process_logits(scores, [request.sampling for request in requests], seen)
-        scores = self._add_noise(scores, requests)
-        return _with_logprobs(best_tokens(scores), logits, requests)
+        scores = process_logits(scores, batch.samplings, batch.seen, batch.settings)
+        scores = self._add_noise(scores, batch)
+        best_scores, tokens = scores.max(dim=-1)
+        self._batches[logits.device] = batch.after(tokens)
+
+        rows = zip(requests, *read_back(best_scores, tokens, *_logprobs(logits, tokens, requests)), strict=True)
+        return [_as_sample(*row) for row in rows]
 
     def process_ahead(
         self, logits: Float[Tensor, "position vocab"], request: Request, guesses: Sequence[int]
     ) -> Float[Tensor, "position vocab"]:
         """Process one request's logits as if it had generated `guesses`. The last row follows the last guess."""
+        batch = self._batch([request], logits)
         seen = None
-        if request.sampling.repetition_penalty:
-            seen = self._seen(request, logits).repeat(len(guesses) + 1, 1)
+        if batch.seen is not None:
+            seen = batch.seen.repeat(len(guesses) + 1, 1)
             for index, token in enumerate(guesses):
-                seen[index + 1 :, token] = True
+                seen[index + 1 :, token].fill_(True)
             seen = seen[-len(logits) :]
-        return process_logits(logits, [request.sampling] * len(logits), seen)
+        return process_logits(logits, batch.samplings * len(logits), seen, batch.settings.expand(len(logits), -1))
 
     def generator(self, request: Request, device: torch.device) -> torch.Generator:
         """The request's generator, which lives on the device that first asked for it."""
@@ -76,23 +78,20 @@ class Sampler:
 
     def forget(self, request: Request) -> None:
         self._generators.pop(request, None)
-        self._histories.pop(request, None)
 
-    def _seen(self, request: Request, logits: Tensor) -> Bool[Tensor, " vocab"]:
-        if request not in self._histories:
-            self._histories[request] = _History(logits.new_zeros(logits.shape[-1], dtype=torch.bool))
-        history = self._histories[request]
-        history.seen[request.tokens[history.num_tokens :]] = True
-        history.num_tokens = len(request.tokens)
-        return history.seen.to(logits.device)  # A draft model may be on another device.
+    def _batch(self, requests: Sequence[Request | None], logits: Tensor) -> SamplingBatch:
+        batch = self._batches.get(logits.device)
+        if batch is None or not batch.is_current(requests):
+            batch = self._batches[logits.device] = SamplingBatch.build(requests, logits, previous=batch)
+        return batch
 
-    def _add_noise(self, scores: Float[Tensor, "request vocab"], requests: Sequence[Request]) -> Tensor:
-        rows = [row for row, request in enumerate(requests) if not request.sampling.greedy]
-        if not rows:
+    def _add_noise(self, scores: Float[Tensor, "row vocab"], batch: SamplingBatch) -> Float[Tensor, "row vocab"]:
+        sampled = [request for request in batch.requests if request and not request.sampling.greedy]
+        if not sampled:
             return scores
-        generators = [self.generator(requests[row], scores.device) for row in rows]
+        generators = [self.generator(request, scores.device) for request in sampled]
         noise = gumbel_noise(generators, scores.shape[1])
-        return scores.index_add(0, torch.tensor(rows, device=scores.device), noise.to(scores))
+        return scores.index_add(0, batch.sampled_rows, noise.to(scores))
 
 
 def gumbel_noise(generators: Sequence[torch.Generator], vocab_size: int) -> Float[Tensor, "generator vocab"]:
@@ -106,35 +105,37 @@ def gumbel_noise(generators: Sequence[torch.Generator], vocab_size: int) -> Floa
     return -exponentials.log()
 
 
-def best_tokens(scores: Float[Tensor, "batch vocab"]) -> list[int | None]:
-    """Take each row's argmax, or None where the best score is not finite. This waits for the device only once."""
-    best, tokens = scores.max(dim=-1)
-    return [None if token < 0 else token for token in tokens.where(best.isfinite(), -1).tolist()]
-
-
-def _apply_masks(logits: Float[Tensor, "request vocab"], requests: Sequence[Request]) -> Tensor:
-    if not any(request.token_mask for request in requests):
+def _apply_masks(logits: Float[Tensor, "row vocab"], requests: Sequence[Request | None]) -> Float[Tensor, "row vocab"]:
+    masks = [request.token_mask if request else None for request in requests]
+    if not any(masks):
         return logits
     everything = torch.ones(logits.shape[1], dtype=torch.bool)
-    allowed = torch.stack([request.token_mask() if request.token_mask else everything for request in requests])
-    return logits.masked_fill(~allowed.to(logits.device), -math.inf)
+    allowed = torch.stack([mask() if mask else everything for mask in masks])
+    return logits.masked_fill(~to_device(allowed, logits.device), -math.inf)
 
 
-def _with_logprobs(
-    tokens: Sequence[int | None], logits: Float[Tensor, "request vocab"], requests: Sequence[Request]
-) -> list[Sample | None]:
-    samples = [None if token is None else Sample(token) for token in tokens]
-    counts = [request.num_logprobs for request in requests if request.num_logprobs is not None]
+def _logprobs(
+    logits: Float[Tensor, "row vocab"], tokens: Int[Tensor, " row"], requests: Sequence[Request | None]
+) -> list[Tensor]:
+    """If any request asks for them: the chosen tokens' logprobs, and the best tokens' ids and logprobs."""
+    counts = [request.num_logprobs for request in requests if request and request.num_logprobs is not None]
     if not counts:
-        return samples
-
+        return []
     logprobs = logits.log_softmax(dim=-1)
-    chosen_ids = torch.tensor([[token or 0] for token in tokens], device=logits.device)
-    chosen = logprobs.gather(1, chosen_ids)[:, 0].tolist()
-    best = logprobs.topk(min(max(counts), logits.shape[1]), dim=-1)
-    best_ids, best_logprobs = best.indices.tolist(), best.values.tolist()
-    for row, (token, request) in enumerate(zip(tokens, requests, strict=True)):
-        if token is not None and request.num_logprobs is not None:
-            top = zip(best_ids[row][: request.num_logprobs], best_logprobs[row], strict=False)
-            samples[row] = Sample(token, chosen[row], dict(top))
-    return samples
+    top = logprobs.topk(min(max(counts), logits.shape[1]), dim=-1)
+    return [logprobs.gather(1, tokens[:, None])[:, 0], top.indices, top.values]
+
+
+def _as_sample(
+    request: Request | None,
+    score: float,
+    token: int,
+    logprob: float | None = None,
+    top_ids: Sequence[int] = (),
+    top_logprobs: Sequence[float] = (),
+) -> Sample | None:
+    if math.isnan(score) or (request and math.isinf(score)):
+        return None
+    if request is None or request.num_logprobs is None:
+        return Sample(token)
+    return Sample(token, logprob, dict(zip(top_ids[: request.num_logprobs], top_logprobs, strict=False)))

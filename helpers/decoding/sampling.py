@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from helpers.axes import Bool, Float
+from helpers.axes import Bool, Float, Int
 from helpers.errors import UsageError, require_count
 
 MIN_TEMPERATURE = 1e-6  # Dividing by less can overflow, so a lower temperature counts as greedy.
@@ -43,21 +43,44 @@ class Sampling:
     def greedy(self) -> bool:
         return self.temperature < MIN_TEMPERATURE
 
+    def as_numbers(self, vocab_size: int) -> list[float]:
+        """The penalty, temperature, k, p and log of min_p. One that is not applied gets a value that does nothing."""
+        penalty = float(self.repetition_penalty or 1)
+        if self.greedy:
+            return [penalty, 1, 0, math.inf, -math.inf]
+        top_k = min(int(self.top_k or 0), vocab_size)
+        # A p of 1 would not do, because a rounded sum can reach 1 before the last token.
+        top_p = float(self.top_p) if self.top_p and self.top_p < 1 else math.inf
+        log_min_p = math.log(self.min_p) if self.min_p else -math.inf
+        return [penalty, float(self.temperature), top_k, top_p, log_min_p]
+
 
 def process_logits(
-    logits: Float[Tensor, "batch vocab"], samplings: Sequence[Sampling], seen: Bool[Tensor, "batch vocab"] | None = None
+    logits: Float[Tensor, "batch vocab"],
+    samplings: Sequence[Sampling],
+    seen: Bool[Tensor, "batch vocab"] | None = None,
+    settings: Float[Tensor, "batch setting"] | None = None,
 ) -> Float[Tensor, "batch vocab"]:
-    """Apply each row's own settings, in transformers' order. `seen` marks the tokens that the penalty applies to."""
+    """Apply each row's own settings, in transformers' order. `seen` marks the tokens that the penalty applies to.
+
+    `settings` holds each row's `as_numbers`, for a caller that keeps those on the device.
+    """
+    if settings is None:
+        settings = torch.tensor([sampling.as_numbers(logits.shape[1]) for sampling in samplings], device=logits.device)
+    penalty, temperature, top_k, top_p, log_min_p = settings.split(1, dim=1)
+    sampled = [sampling for sampling in samplings if not sampling.greedy]
+
     if seen is not None:
-        penalties = [sampling.repetition_penalty or 1 for sampling in samplings]
-        logits = penalize_repeats(logits, seen, _column(penalties, logits))
-    if all(sampling.greedy for sampling in samplings):
-        return logits
-    temperatures = [1 if sampling.greedy else sampling.temperature for sampling in samplings]
-    logits = logits / _column(temperatures, logits)
-    logits = _top_k_by_row(logits, [sampling.top_k for sampling in samplings])
-    logits = _top_p_by_row(logits, [sampling.top_p or 1 for sampling in samplings])
-    return _min_p_by_row(logits, [sampling.min_p for sampling in samplings])
+        logits = penalize_repeats(logits, seen, penalty)
+    if sampled:
+        logits = logits / temperature
+    if largest_k := max((int(sampling.top_k or 0) for sampling in sampled), default=0):
+        logits = _top_k_by_row(logits, top_k.long(), largest_k)
+    if any(sampling.top_p not in (None, 1) for sampling in sampled):
+        logits = _top_p_by_row(logits, top_p, samplings)
+    if any(sampling.min_p for sampling in sampled):
+        logits = _min_p_by_row(logits, log_min_p)
+    return logits
 
 
 def penalize_repeats(
@@ -94,40 +117,32 @@ def keep_top_p_of_candidates(logits: Float[Tensor, " vocab"], p: float) -> Float
     return torch.full_like(logits, -math.inf).scatter(0, candidates, kept)
 
 
-def _top_k_by_row(logits: Float[Tensor, "batch vocab"], ks: Sequence[int | None]) -> Float[Tensor, "batch vocab"]:
-    """`keep_top_k` with a k for each row. None keeps the whole row."""
-    if not any(ks):
-        return logits
-    ranks = [min(int(k or 0), logits.shape[1]) for k in ks]
-    best = logits.topk(max(ranks), dim=-1).values
+def _top_k_by_row(
+    logits: Float[Tensor, "batch vocab"], k: Int[Tensor, "batch 1"], largest_k: int
+) -> Float[Tensor, "batch vocab"]:
+    """`keep_top_k` with a k for each row."""
+    best = logits.topk(min(largest_k, logits.shape[1]), dim=-1).values
     thresholds = F.pad(best, (1, 0), value=-math.inf)  # Column k is the k-th best, and column 0 rules nothing out.
-    kth_best = thresholds.gather(1, torch.tensor(ranks, device=logits.device)[:, None])
-    return logits.masked_fill(logits < kth_best, -math.inf)
+    return logits.masked_fill(logits < thresholds.gather(1, k), -math.inf)
 
 
-def _top_p_by_row(logits: Float[Tensor, "batch vocab"], ps: Sequence[float]) -> Float[Tensor, "batch vocab"]:
-    """`keep_top_p` with a p for each row. 1 keeps the whole row."""
-    if min(ps) == 1:
-        return logits
-    if logits.is_cpu:
-        rows = [row if p == 1 else keep_top_p_of_candidates(row, p) for row, p in zip(logits, ps, strict=True)]
-        return torch.stack(rows)
-    # On a GPU the sort is quick, and counting the candidates would wait for the device.
-    limits = [math.inf if p == 1 else p for p in ps]  # A rounded sum can reach 1 before the last token.
-    return keep_top_p(logits, _column(limits, logits))
+def _top_p_by_row(
+    logits: Float[Tensor, "batch vocab"], p: Float[Tensor, "batch 1"], samplings: Sequence[Sampling]
+) -> Float[Tensor, "batch vocab"]:
+    """`keep_top_p` with a p for each row."""
+    if not logits.is_cpu:  # On a GPU the sort is quick, and counting the candidates would wait for the device.
+        return keep_top_p(logits, p)
+    limits = [1 if sampling.greedy else sampling.top_p or 1 for sampling in samplings]
+    rows = zip(logits, limits, strict=True)
+    return torch.stack([row if limit == 1 else keep_top_p_of_candidates(row, limit) for row, limit in rows])
 
 
-def _min_p_by_row(logits: Float[Tensor, "batch vocab"], ps: Sequence[float | None]) -> Float[Tensor, "batch vocab"]:
+def _min_p_by_row(
+    logits: Float[Tensor, "batch vocab"], log_p: Float[Tensor, "batch 1"]
+) -> Float[Tensor, "batch vocab"]:
     """Rule out every token that is less than p times as likely as the best token of its row."""
-    if not any(ps):
-        return logits
-    log_ps = [math.log(p) if p else -math.inf for p in ps]
-    threshold = logits.amax(dim=-1, keepdim=True) + _column(log_ps, logits)
+    threshold = logits.amax(dim=-1, keepdim=True) + log_p
     return logits.masked_fill(logits < threshold, -math.inf)
-
-
-def _column(values: Sequence[float], like: Tensor) -> Float[Tensor, "batch 1"]:
-    return torch.tensor([[float(value)] for value in values], dtype=like.dtype, device=like.device)
 
 
 def request_seed(seed: int, prompt: Sequence[int], copies_before: int = 0) -> int:

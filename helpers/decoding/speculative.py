@@ -1,15 +1,18 @@
 """Checking a guess at several tokens in one forward pass, which costs little more than a pass for one token."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from helpers.axes import Float
 from helpers.decoding.backend import Backend, Cache
 from helpers.decoding.request import Request
-from helpers.decoding.sampler import BadLogitsError, Sampler, best_tokens, gumbel_noise
+from helpers.decoding.sampler import BadLogitsError, Sampler, gumbel_noise
+from helpers.decoding.transfers import read_back
 
 FIRST_DRAFT_LENGTH = 3
 MAX_DRAFT_LENGTH = 15
@@ -71,41 +74,63 @@ def verify_greedy(draft: Sequence[int], best: Sequence[int]) -> list[int]:
     return list(best[: agreed + 1])
 
 
-def acceptance_probability(target: Float[Tensor, " vocab"], drafted: Float[Tensor, " vocab"], token: int) -> float:
+def acceptance_probability(
+    target: Float[Tensor, " vocab"], drafted: Float[Tensor, " vocab"], token: int
+) -> Float[Tensor, ""]:
     """Keep a drafted token always if the model likes it at least as much as the draft did, and else in proportion."""
-    return min(1.0, float(target[token] / drafted[token]))
+    return (target[token] / drafted[token]).clamp(max=1)
 
 
 def leftover(target: Float[Tensor, " vocab"], drafted: Float[Tensor, " vocab"]) -> Float[Tensor, " vocab"]:
     """The distribution to draw from after a rejection: the probability that accepted drafts leave unserved."""
     unserved = (target - drafted).clamp(min=0)
-    return unserved / unserved.sum() if unserved.any() else target  # Equal distributions differ only by rounding.
+    total = unserved.sum()
+    return torch.where(total > 0, unserved / total, target)  # Equal distributions differ only by rounding.
 
 
 def verify_sampled(draft: Draft, targets: Float[Tensor, "draft+1 vocab"], generator: torch.Generator) -> list[int]:
-    """Like `verify_greedy`, such that every token is a true sample of `targets`, whatever the draft."""
-    if targets.isnan().any():
+    """Like `verify_greedy`, such that every token is a true sample of `targets`, whatever the draft.
+
+    A Python `if` on each token would wait for the device each time, so tensors find the first rejection.
+    """
+    if not draft.tokens:
+        return [draw(targets[0], generator)]
+    drafted = _drafted_probs(draft, targets)
+    chances = [acceptance_probability(targets[i], drafted[i], token) for i, token in enumerate(draft.tokens)]
+    uniforms = torch.rand(len(draft.tokens), generator=generator, device=targets.device)
+    is_accepted = uniforms < torch.stack(chances)
+    position = is_accepted.cumprod(dim=0).sum(dim=0, keepdim=True)  # The product is 0 from the first rejection on.
+
+    # After the whole draft nothing was drafted, so the leftover there is the target itself.
+    probs = leftover(targets.index_select(0, position)[0], drafted.index_select(0, position)[0])
+    token = _noisy_scores(probs, generator).argmax()
+    has_nan = targets[:, 0].isnan().any()  # A softmax spreads a NaN over its whole row.
+    (num_accepted,), last_token, is_bad = read_back(position, token, has_nan)
+    if is_bad:
         raise BadLogitsError
-    uniforms = torch.rand(len(draft.tokens), generator=generator, device=targets.device).tolist()
-    for index, token in enumerate(draft.tokens):
-        drafted = _one_hot(token, targets[index]) if draft.probs is None else draft.probs[index]
-        if uniforms[index] >= acceptance_probability(targets[index], drafted, token):
-            replacement = draw(leftover(targets[index], drafted), generator)
-            return [*draft.tokens[:index], replacement]
-    return [*draft.tokens, draw(targets[-1], generator)]
+    return [*draft.tokens[:num_accepted], last_token]
 
 
 def draw(probs: Float[Tensor, " vocab"], generator: torch.Generator) -> int:
-    scores = probs.log() + gumbel_noise([generator], len(probs))
-    return choose_greedily(scores)[0]
+    return choose_greedily(_noisy_scores(probs, generator))[0]
 
 
 def choose_greedily(scores: Float[Tensor, "position vocab"]) -> list[int]:
-    tokens = [token for token in best_tokens(scores) if token is not None]
-    if len(tokens) < len(scores):
+    best_scores, tokens = read_back(*scores.max(dim=-1))
+    if not all(map(math.isfinite, best_scores)):
         raise BadLogitsError
     return tokens
 
 
-def _one_hot(token: int, like: Float[Tensor, " vocab"]) -> Float[Tensor, " vocab"]:
-    return (torch.arange(len(like), device=like.device) == token).float()
+def _noisy_scores(probs: Float[Tensor, " vocab"], generator: torch.Generator) -> Float[Tensor, "1 vocab"]:
+    return probs.log() + gumbel_noise([generator], len(probs))
+
+
+def _drafted_probs(draft: Draft, targets: Float[Tensor, "draft+1 vocab"]) -> Float[Tensor, "draft+1 vocab"]:
+    """The draft's distributions, and then a row of zeros. A token that was chosen without sampling was certain."""
+    if draft.probs is not None:
+        return F.pad(draft.probs, (0, 0, 0, 1))
+    probs = torch.zeros_like(targets)
+    for index, token in enumerate(draft.tokens):
+        probs[index, token].fill_(1)
+    return probs

@@ -6,8 +6,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from helpers.course.cached_model import CachedModel
+from helpers.decoding import speculative
 from helpers.decoding.drafts import prompt_lookup
-from helpers.decoding.speculative import acceptance_probability, leftover, verify_greedy
+from helpers.decoding.speculative import leftover, verify_greedy
 
 __all__ = [
     "acceptance_probability",
@@ -51,6 +52,10 @@ def until_end(model: CachedModel, prompt: list[int], limit: int, stop_ids: set[i
 
 def before_end(reply: list[int], stop_ids: set[int]) -> list[int]:
     return next((reply[:index] for index, token in enumerate(reply) if token in stop_ids), reply)
+
+
+def acceptance_probability(target: Float[Tensor, " vocab"], drafted: Float[Tensor, " vocab"], token: int) -> float:
+    return float(speculative.acceptance_probability(target, drafted, token))
 
 
 def verify_sampled(
