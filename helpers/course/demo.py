@@ -36,7 +36,7 @@ def gpu(otherwise: str = "This demo is skipped.") -> torch.device | None:
     device = pick_device()
     if device.type == "cuda":
         return device
-    print(f"No usable CUDA GPU. {otherwise} On Colab, choose Runtime > Change runtime type > T4 GPU, and Run all.")
+    print(f"No usable CUDA GPU. {otherwise} On Colab: Runtime > Change runtime type > T4 GPU.")
     return None
 
 

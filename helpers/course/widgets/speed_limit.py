@@ -83,7 +83,8 @@ class Roofline:
     def _cells(self, name: str) -> tuple[str, str, Markup]:
         speed, step_bytes, tokens = self.points[name]
         share = speed / self.limit(step_bytes, tokens)
-        return f"{step_bytes / 1e6:,.0f}", f"{speed:,.1f}", bar(share, f"{share:.0%}")
+        percentage = f"{share:.1%}" if share < 0.01 else f"{share:.0%}"
+        return f"{step_bytes / 1e6:,.0f}", f"{speed:,.1f}", bar(share, percentage)
 
 
 def both_rooflines(cpu: Roofline, gpu: Roofline) -> Markup:
