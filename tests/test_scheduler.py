@@ -1,5 +1,9 @@
 """The engine and its scheduler over the real cache, with a stand-in for the model that checks every slot it reads."""
 
+import sys
+
+import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -86,6 +90,38 @@ def test_an_aborted_request_gets_no_more_tokens_and_holds_no_block(victim, steps
     assert victim not in engine.cache.sequences
     assert not any(victim in step for step in finish(engine)[num_steps:])
     assert [each.reply for each in requests] == [reply if each.sequence == victim else alone(each) for each in requests]
+
+
+def lines_in_a_steady_step(length, is_blocked):
+    """Count the lines that the engine and the cache run for 16 rows. A 17th, with a cached prompt, may be waiting."""
+    requests = [Request([1] * length + [index % 4, index // 4], 9) for index in range(16)]
+    engine = start(requests, num_blocks=length // 16 + 16, batch_size=17, token_budget=9999)
+    engine.backend.step = lambda pools, batch: torch.ones(len(batch.logits_indices), 5)
+    engine.step()
+    engine.step()
+    if is_blocked:
+        engine.add(Request([1] * length + [2] * 20, 9, sequence=16))
+    engine.step()
+    lines = []
+
+    def trace(frame, event, _):
+        if frame.f_globals["__name__"].startswith(("helpers.decoding", "helpers.backends.fast.cache")):
+            lines.append(event)
+            return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        outputs = engine.step()
+    finally:
+        sys.settrace(previous)
+    assert (len(outputs), len(engine.scheduler.waiting)) == (16, is_blocked)
+    return len(lines)
+
+
+@pytest.mark.parametrize("is_blocked", [False, True])
+def test_the_hosts_work_in_a_step_does_not_grow_with_the_rows_lengths(is_blocked):
+    assert lines_in_a_steady_step(32, is_blocked) == lines_in_a_steady_step(2000, is_blocked)
 
 
 def test_an_idle_engine_does_nothing():

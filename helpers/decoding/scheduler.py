@@ -23,6 +23,7 @@ class Scheduler:
         self.block_size = block_size
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
+        self._too_large: list[Request] = []  # The latest batch that did not fit, while all but its newcomer decoded.
 
     def schedule(self) -> dict[Request, int]:
         """Retire, make room, admit. Return the number of tokens that each running request feeds in this step."""
@@ -49,12 +50,17 @@ class Scheduler:
         """Start `request` on the longest prefix that is cached, or return False if the request has to wait."""
         if request.finish_reason or (self.running and not self.can_join(request)):
             return False
+        batch = [*self.running, request]
+        if batch == self._too_large:  # Decoding frees no blocks, so don't search a long prompt's prefix at every step.
+            return False
         request.num_cached = self.cache.reuse_prefix(request.sequence, request.tokens)
         if not self.running:
             return True
-        if self.fits([*self.running, request]) and not self.prefix_is_coming(request):
+        if self.fits(batch) and not self.prefix_is_coming(request):
             return True
         self.release(request)
+        if all(other.num_uncached == 1 for other in self.running):
+            self._too_large = batch
         return False
 
     def share_budget(self) -> dict[Request, int]:
@@ -100,6 +106,7 @@ class Scheduler:
 
     def release(self, request: Request) -> None:
         request.num_cached = 0
+        self._too_large = []
         if request.error:
             self.cache.free(request.sequence, keep_prefix=False)  # Its keys and values may hold NaN.
         elif not request.keeps_sequence:

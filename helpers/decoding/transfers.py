@@ -13,7 +13,7 @@ from torch import Tensor
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy a tensor from the host. CUDA can queue a copy from pinned memory, so the host does not wait."""
-    if device.type == "cuda":
+    if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 

@@ -18,6 +18,7 @@ from helpers.backends.hf.traits import read_traits, transformers_model
 from helpers.backends.sdpa import safe_sdpa
 from helpers.decoding.backend import DEFAULT_PREFIX_TOKENS
 from helpers.decoding.padding import left_pad, mask_from_lengths, position_ids
+from helpers.decoding.transfers import to_device
 from helpers.errors import require_count
 from helpers.loading.limits import configured_end_ids, context_length
 from helpers.loading.objects import evaluating, unwrap
@@ -116,9 +117,11 @@ class TransformersBackend:
         """Run feeds that can share a batch, in one pass or in chunks."""
         batch = cache.line_up(feeds)
         start = batch.width
-        mask = mask_from_lengths([len(feed.tokens) for feed in feeds])
+        device = self.model.device
+        mask = to_device(mask_from_lengths([len(feed.tokens) for feed in feeds]), device)
         end = mask.shape[1]
         ids, _ = left_pad([feed.tokens[start - end :] for feed in feeds], PAD_ID)
+        ids = to_device(ids, device)
 
         saves_states = is_alone and self.traits.has_states and self.traits.takes_chunks and end - start > 1
         logits = []
@@ -137,16 +140,15 @@ class TransformersBackend:
     def _run_pass(
         self, batch: Batch, ids: Int[Tensor, "batch new"], mask: Int[Tensor, "batch column"], num_logits: int
     ) -> Float[Tensor, "batch last vocab"]:
-        device = self.model.device
         optional = {
-            "attention_mask": mask.to(device) if batch.needs_mask() else None,
-            "position_ids": position_ids(mask)[:, -ids.shape[1] :].to(device),
+            "attention_mask": mask if batch.needs_mask() else None,
+            "position_ids": position_ids(mask)[:, -ids.shape[1] :],
             "logits_to_keep": num_logits,
             self.traits.cache_argument: batch.tensors,
         }
         arguments = {name: value for name, value in optional.items() if name in self.traits.arguments}
         batch.is_dirty = True
-        output = self.model(input_ids=ids.to(device), use_cache=True, **arguments)
+        output = self.model(input_ids=ids, use_cache=True, **arguments)
         if self.traits.has_own_cache:
             batch.tensors = output.get(self.traits.cache_argument)
         # RecurrentGemma keeps its states in its modules and returns no cache. Its batch stays dirty, and is recomputed.
