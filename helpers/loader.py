@@ -9,7 +9,7 @@ from torch import nn
 from helpers.errors import UsageError
 from helpers.language_model import LanguageModel
 from helpers.loading.checkpoint import Checkpoint
-from helpers.loading.devices import dtype_name, pick_device, pick_dtype
+from helpers.loading.devices import dtype_name, pick_device, pick_dtype, pick_fast_device
 from helpers.loading.names import Name, as_name, check_revision
 from helpers.loading.objects import check_model_object, is_model_object, tokenizer_for, unwrap
 from helpers.loading.tokenizer import as_tokenizer, load_tokenizer
@@ -54,7 +54,7 @@ def load(
         backend = load_package(Path(name), quant=quant, adapter=adapter, device=device, dtype=dtype)
         return LanguageModel.from_backend(backend, load_tokenizer(name) if tokenizer is None else tokenizer)
 
-    chosen_device = pick_device(device)
+    chosen_device = pick_fast_device(device, dtype) if fast else pick_device(device)
     dtype = pick_dtype(dtype, chosen_device)
     check_quant(quant, fast)
     checkpoint = Checkpoint.find(name, adapter, revision)

@@ -155,7 +155,9 @@ def test_a_gpu_is_left_with_room_for_its_cache_before_the_next_is_used(base, mon
     monkeypatch.setattr(placement, "get_max_memory", lambda: {0: 100, 1: 100, "cpu": 500})
     for gpus in (1, 2):
         monkeypatch.setattr(torch.cuda, "device_count", lambda gpus=gpus: gpus)
-        helpers.load(base, dtype="fp32")
+        monkeypatch.setattr(placement, "usable_gpus", lambda gpus=gpus: list(range(gpus)))
+        with pytest.warns(UserWarning, match="weights stay on the CPU"):
+            helpers.load(base, dtype="fp32")
     assert limits == [None, {0: 90, 1: 100, "cpu": 500}]
 
 

@@ -10,7 +10,7 @@ from helpers.decoding.sampling import Sampling
 from helpers.loader import load
 from helpers.loading.adapters import is_adapter
 from helpers.loading.checkpoint import Checkpoint
-from helpers.loading.devices import dtype_name, pick_device, pick_dtype
+from helpers.loading.devices import dtype_name, pick_device, pick_dtype, pick_fast_device
 from helpers.loading.hub import find_file
 from helpers.loading.names import as_name
 from helpers.text.templates import Template
@@ -47,7 +47,7 @@ class Settings:
 
     def describe(self, device: str | None) -> dict[str, Any]:
         """Name models by their contents, and resolve the defaults. These names are stored with the job."""
-        chosen = pick_device(device)
+        chosen = pick_fast_device(device, self.dtype) if self.fast else pick_device(device)
         described = asdict(self)
         described |= described.pop("sampling")
         del described["revision"]  # The model's fingerprint holds the commit, whichever branch or tag named it.

@@ -21,6 +21,7 @@ from helpers.jobs.answering import Answerer, Record
 from helpers.jobs.launcher import Rank
 from helpers.jobs.rows import Answer, Row
 from helpers.loading.devices import pick_device
+from helpers.loading.gpus import usable_gpus
 
 TIMEOUT = timedelta(days=7)
 """One reply may take hours, so the timeout is long. A dead process is noticed sooner, when its connections close."""
@@ -33,14 +34,15 @@ def own_device(rank: Rank, asked: str | None) -> str | None:
     device = pick_device(asked)
     if rank.local_world_size == 1 or device.type != "cuda":
         return asked
-    if device.index is not None:
+    if asked is not None and device.index is not None:
         raise UsageError(f"--device {asked} would put every process on one GPU; choose with CUDA_VISIBLE_DEVICES.")
-    if rank.local_world_size > (gpus := torch.cuda.device_count()):
+    gpus = usable_gpus()
+    if rank.local_world_size > len(gpus):
         raise UsageError(
-            f"{rank.local_world_size} processes need as many GPUs, and this machine has {gpus}; "
-            f"pass --nproc-per-node {gpus}, or --device cpu."
+            f"{rank.local_world_size} processes need as many GPUs, and this machine has {len(gpus)}; "
+            f"pass --nproc-per-node {len(gpus)}, or --device cpu."
         )
-    return f"cuda:{rank.local_index}"
+    return f"cuda:{gpus[rank.local_index]}"
 
 
 def own_threads(rank: Rank) -> int:
@@ -61,13 +63,11 @@ def joined(rank: Rank, device: torch.device) -> Iterator[None]:
         yield
         return
     torch.set_num_threads(own_threads(rank))
-    uses_nccl = device.type == "cuda" and dist.is_nccl_available()
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)
-    dist.init_process_group("cpu:gloo,cuda:nccl" if uses_nccl else "gloo", timeout=TIMEOUT)
+    dist.init_process_group("gloo", timeout=TIMEOUT)
     yield
-    torch.cuda.empty_cache()  # NCCL starts at the barrier, and can't use the memory that torch has kept.
-    dist.barrier(device_ids=[torch.cuda.current_device()] if uses_nccl else None)
+    dist.barrier()
     dist.destroy_process_group()  # Skipped after an error, when it would wait for messages that never come.
 
 

@@ -21,6 +21,8 @@ DISK_CURES = {
     errno.EACCES: "make that folder writable",
     errno.EROFS: "make that folder writable",
 }
+OFFLOADING_FAILED = ("dispatched on the CPU or the disk", "weights offloaded to the disk")
+"""transformers' words for weights that don't fit on the GPUs, and that it can't keep anywhere else."""
 
 
 @contextmanager
@@ -87,6 +89,8 @@ def _explain(name: str, revision: str | None, error: BaseException) -> str:
     def caused_by(*kinds: type[BaseException]) -> bool:
         return any(isinstance(cause, kinds) for cause in causes)
 
+    if any(words in str(error) for words in OFFLOADING_FAILED):
+        return f"{name} doesn't fit in the free GPU memory; free some, load a smaller model, or pass device='cpu'."
     reason = first_line(error)
     not_downloaded = why_not_downloaded(name, revision, reason)
     if Path(name).is_dir():

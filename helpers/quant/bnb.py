@@ -1,6 +1,7 @@
 """NF4 and int8 through bitsandbytes, and the workarounds that they need."""
 
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -42,6 +43,9 @@ def import_bitsandbytes() -> Any:
             bitsandbytes = import_module("bitsandbytes")
     except ImportError as error:
         raise UsageError(f"bitsandbytes can't be imported ({error}); run `pip install bitsandbytes`.") from error
+    # On macOS 26, the first 4-bit op would download a kernel from the Hub and run it. This selects torch's own ops.
+    if mps_ops := sys.modules.get("bitsandbytes.backends.mps.ops"):
+        vars(mps_ops)["_kernel_load_failed"] = True
     logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_not_about_casting)
     return bitsandbytes
 

@@ -9,7 +9,7 @@ import torch
 from helpers.errors import UsageError
 from helpers.loading.checkpoint import Checkpoint
 from helpers.loading.failures import explaining_failures
-from helpers.loading.placement import SEQUENTIAL, DeviceMap, max_memory_for_weights
+from helpers.loading.placement import SEQUENTIAL, DeviceMap, max_memory_for_weights, warn_if_offloaded
 from helpers.loading.quiet import quietly
 from helpers.loading.tensors import check_unused_tensors, refuse_missing_tensors, refuse_wrong_shape
 from helpers.quant import bnb
@@ -20,8 +20,9 @@ def load_pretrained(checkpoint: Checkpoint, quant: str | None, device_map: Devic
     name, config = checkpoint.name, checkpoint.config
     uses_bnb = quant is not None or checkpoint.quantized == "bitsandbytes"
     options = {"quantization_config": bnb.bnb_config(quant, dtype)} if quant else {}
-    if device_map == SEQUENTIAL and not uses_bnb:
-        options["max_memory"] = max_memory_for_weights()
+    if device_map == SEQUENTIAL:
+        # Keep a tenth for the KV cache. transformers does that itself only for bitsandbytes.
+        options["max_memory"] = max_memory_for_weights(share=1 if uses_bnb else 0.9)
 
     # Download every file first, so that transformers reads a local folder and never asks the Hub.
     generation_config = checkpoint.generation_config()
@@ -47,6 +48,8 @@ def load_pretrained(checkpoint: Checkpoint, quant: str | None, device_map: Devic
     if uses_bnb:
         _check_quantized_shapes(name, model)
         bnb.prepare_for_inference(model, dtype)
+    if device_map == SEQUENTIAL:
+        warn_if_offloaded(name, model)
     return model
 
 

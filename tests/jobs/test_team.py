@@ -38,8 +38,8 @@ def test_each_process_gets_a_gpu_of_its_own(monkeypatch):
         team.own_device(on_one_node(0, 2), "cuda:1")
 
 
-def test_on_cuda_a_process_takes_its_gpu_first_and_leaves_room_for_nccl_last():
-    calls = mock.Mock(**{"cuda.current_device.return_value": 1})
+def test_on_cuda_a_process_takes_its_gpu_first_and_uses_only_gloo():
+    calls = mock.Mock()
     with (
         mock.patch.multiple(torch, cuda=calls.cuda, set_num_threads=mock.DEFAULT),
         mock.patch.object(team, "dist", calls.dist),
@@ -48,9 +48,8 @@ def test_on_cuda_a_process_takes_its_gpu_first_and_leaves_room_for_nccl_last():
         pass
     expected = [
         mock.call.cuda.set_device(1),
-        mock.call.dist.init_process_group("cpu:gloo,cuda:nccl", timeout=team.TIMEOUT),
-        mock.call.cuda.empty_cache(),
-        mock.call.dist.barrier(device_ids=[1]),
+        mock.call.dist.init_process_group("gloo", timeout=team.TIMEOUT),
+        mock.call.dist.barrier(),
     ]
     assert [call for call in calls.mock_calls if call in expected] == expected
 
