@@ -14,6 +14,7 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 
 import helpers
+from helpers.bench.timing import time_on
 from helpers.course.notebook.guide import NoModel
 from helpers.errors import UsageError
 from helpers.loading.devices import pick_device
@@ -35,6 +36,7 @@ def gpu(otherwise: str = "This demo is skipped.") -> torch.device | None:
     """Return the CUDA GPU that torch can use. With none, say what the lesson does `otherwise`, and how to get one."""
     device = pick_device()
     if device.type == "cuda":
+        time_on(device)  # Timers wait for the current card, which may be one that torch can't use.
         return device
     print(f"No usable CUDA GPU. {otherwise} On Colab: Runtime > Change runtime type > T4 GPU.")
     return None

@@ -102,6 +102,13 @@ def test_only_a_cuda_device_counts_as_a_gpu(best, expected, monkeypatch):
     assert demo.gpu() == expected
 
 
+def test_the_card_that_a_demo_gets_is_the_one_that_timers_wait_for(monkeypatch):
+    current = []
+    monkeypatch.setattr(demo, "pick_device", lambda: torch.device("cuda:1"))
+    monkeypatch.setattr(torch.cuda, "set_device", current.append)
+    assert [demo.gpu()] == current
+
+
 def test_no_demo_gets_a_gpu_by_default_unless_it_only_prints_a_reply():
     sources = CELLS | {"suspect.py": Path(suspect.__file__).read_text(encoding="utf-8")}
     call = re.compile(r"= (?:demo|helpers)\.load\w*(?<!_model)\([^)]*\)|quantize_gptq\([^)]*\)")
