@@ -32,9 +32,9 @@ class KernelChecker:
             raise CheckFailed(verdict)
         print(*wrapped(str(verdict)), sep="\n")
 
-    def passes(self, kernel: Any) -> bool:
-        """For a demo that runs the learner's kernel."""
-        return not WHY_MISSING and self.verdict(kernel).passed
+    def passes(self, kernel: Any, on_gpu: bool = False) -> bool:
+        """For a demo that runs the learner's kernel: in the interpreter or, with `on_gpu`, for real."""
+        return not WHY_MISSING and self.verdict(kernel).passed and (not on_gpu or self._on_gpu(kernel).passed)
 
     def verdict(self, kernel: Any) -> Verdict:
         from helpers.course.kernels.judge import judge_kernel
@@ -49,13 +49,14 @@ class KernelChecker:
         return judge_kernel(self.exercises[name], kernel)
 
     def _on_gpu(self, kernel: Any) -> Verdict:
+        """The status is "stopped" if the kernel can't run on a GPU here, which is no fault of the learner's."""
         from helpers.course.kernels.on_gpu import race
 
         name = kernel.__name__
         if not torch.cuda.is_available() or not isinstance(kernel, triton.JITFunction):
-            return Verdict(name, "passed", NO_GPU)
+            return Verdict(name, "stopped", NO_GPU, heading="passed")
         try:
             return race(self.exercises[name], kernel)
         except Exception as error:  # Such as an old card, or no C compiler to build Triton's launcher with.
             detail = f"It is right in the interpreter, but Triton could not run it on this GPU. {own_words(error)}"
-            return Verdict(name, "passed", detail)
+            return Verdict(name, "stopped", detail, heading="passed")
