@@ -68,7 +68,7 @@ class Memory:
                     "output not written",
                     f"No program wrote {len(missed)} of the {size} elements of `{pointer}`, first element "
                     f"{min(missed)}. They keep whatever that memory held before. Every program runs the same code, so "
-                    "the offsets of a store must depend on `tl.program_id`, and its mask must let all the data through.",
+                    "the offsets of a store must depend on `tl.program_id`, and its mask must let the data through.",
                 )
 
     def _find(self, addresses: Any, dtype: Any, is_store: bool) -> tuple[Any, Any]:

@@ -11,8 +11,8 @@ from helpers.course.widgets.controls import explorer
 from helpers.course.widgets.page import Markup, bar, card, chip, heading, join, legend, paragraph, table
 
 MODEL = (
-    f"A model of a GPU, and not a measurement. It assumes {BANDWIDTH / 1000:,.0f} GB a second, {LAUNCH:.0f} µs for each "
-    f"launch, and {START_UP:.0f} µs for each kernel to start. The kernels and their bytes were counted in the real step."
+    f"A model of a GPU, and not a measurement. It assumes {BANDWIDTH / 1000:,.0f} GB a second, {LAUNCH:.0f} µs for "
+    f"each launch, and {START_UP:.0f} µs for each kernel to start. The operations and bytes are the real step's."
 )
 KERNELS, ROWS = 6, 3  # In the two explorers.
 
@@ -38,7 +38,9 @@ def queue_explorer(finish_time: Callable[[list[float], float], float]) -> ipywid
         end = finish_time([sum(kernels)] if as_graph else kernels, float(launch))
         return join(
             timeline(queued(["kernel"] * KERNELS, kernels, launch, as_graph), microseconds=150),
-            paragraph(f"The last kernel ends at {end:.0f} µs. The GPU is busy for {sum(kernels) / end:.0%} of the time."),
+            paragraph(
+                f"The last kernel ends at {end:.0f} µs. The GPU is busy for {sum(kernels) / end:.0%} of the time."
+            ),
         )
 
     return explorer(

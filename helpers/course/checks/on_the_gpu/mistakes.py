@@ -55,8 +55,8 @@ def _to_last_start(events: Events) -> tuple[float, float]:
 
 @for_gpu_times("events taken to be in order")
 def _in_list_order(events: Events) -> tuple[float, float]:
-    """You take the start from the first event of the list, and the end from the last. A profiler lists the events of the
-    CPU and of the GPU separately, so the order of the list is not the order in time."""
+    """You take the start from the first event of the list, and the end from the last. A profiler lists the events of
+    the CPU and of the GPU separately, so the order of the list is not the order in time."""
     return _between(events, events[0]["ts"], _end(events[-1]))
 
 
@@ -72,8 +72,8 @@ for_finish_time = Mistakes()
 
 @for_finish_time("CPU waits for each kernel")
 def _in_turn(work: list[float], launch: float) -> float:
-    """You add every launch to every kernel's time. The CPU launches the next kernel while the GPU runs the previous one.
-    A large model hides nearly all of its launches in that way."""
+    """You add every launch to every kernel's time. The CPU launches the next kernel while the GPU runs the previous
+    one. A large model hides nearly all of its launches in that way."""
     return sum(work) + len(work) * launch
 
 
@@ -86,8 +86,8 @@ def _larger_total(work: list[float], launch: float) -> float:
 
 @for_finish_time("the queue holds one kernel")
 def _lockstep(work: list[float], launch: float) -> float:
-    """You let the CPU get only one kernel ahead. The CPU never waits: during one long kernel it fills the queue with many
-    short ones, which then run with no gaps."""
+    """You let the CPU get only one kernel ahead. The CPU never waits: during one long kernel it fills the queue with
+    many short ones, which then run with no gaps."""
     return launch + sum(max(duration, launch) for duration in work[:-1]) + work[-1] if work else 0.0
 
 
@@ -113,8 +113,8 @@ def _made(operations: list[Operation]) -> set[str]:
 
 @for_kernel_bytes("writes left out")
 def _reads_only(operations: list[Operation], sizes: dict[str, int], needed: set[str]) -> int:
-    """You count only what the kernel reads. A result that later code needs must travel to memory, and that takes as long
-    as a read."""
+    """You count only what the kernel reads. A result that later code needs must travel to memory, and that takes as
+    long as a read."""
     return right.kernel_bytes(operations, sizes, set())
 
 
@@ -141,7 +141,8 @@ def _read_back(operations: list[Operation], sizes: dict[str, int], needed: set[s
 
 @for_kernel_bytes("an input read at each use")
 def _read_again(operations: list[Operation], sizes: dict[str, int], needed: set[str]) -> int:
-    """You count an input once for each time that it is used. A kernel loads the input once, and keeps it in registers."""
+    """You count an input once for each time that it is used. A kernel loads the input once, and keeps it in
+    registers."""
     made = _made(operations)
     reads = [name for operation in operations for name in operation.inputs if name not in made]
     return sum(sizes[name] for name in [*reads, *(made & needed)])
@@ -204,8 +205,8 @@ def _largest(graphs: dict[int, Any], *rest: Any) -> Tensor:
 
 @for_run_in_bucket("an exact fit is passed over")
 def _strictly_larger(graphs: dict[int, Any], token_ids: Tensor, *rest: Any) -> Tensor:
-    """When the batch is exactly the size of a graph, you choose the next larger graph. The step then does more work, all
-    of it on padding."""
+    """When the batch is exactly the size of a graph, you choose the next larger graph. The step then does more work,
+    all of it on padding."""
     size = min((size for size in graphs if size > len(token_ids)), default=max(graphs))
     return _in_size(size, graphs, token_ids, *rest)
 
@@ -226,7 +227,8 @@ def _slot_zero(graphs: dict[int, Any], token_ids: Tensor, slots: Tensor, spare_s
 
 @for_run_in_bucket("the padding's logits are returned")
 def _uncut(graphs: dict[int, Any], token_ids: Tensor, slots: Tensor, spare_slot: int) -> Tensor:
-    """You return a row of logits for the padding too. The caller would choose next tokens for texts that don't exist."""
+    """You return a row of logits for the padding too. The caller would choose next tokens for texts that don't
+    exist."""
     padding = (0, min(size for size in graphs if size >= len(slots)) - len(slots))
     return right.run_in_bucket(graphs, F.pad(token_ids, padding), F.pad(slots, padding, value=spare_slot), spare_slot)
 
@@ -263,8 +265,8 @@ def _norm_with(
 
 @for_norm_program("mean over the tile")
 def _over_tile(*arguments: Any) -> None:
-    """You divide the sum of squares by the size of the tile. The zeros beyond the row are not part of the row, so divide
-    by `width`. For a row of 576 in a tile of 1,024, every output would be a third too large."""
+    """You divide the sum of squares by the size of the tile. The zeros beyond the row are not part of the row, so
+    divide by `width`. For a row of 576 in a tile of 1,024, every output would be a third too large."""
     _norm_with("tile", *arguments)
 
 
@@ -277,15 +279,15 @@ def _first_row(*arguments: Any) -> None:
 
 @for_norm_program("the residual is left out of the norm")
 def _without_residual(*arguments: Any) -> None:
-    """You take the norm of `x` alone. The next part of the model must see the norm of the sum, or it would know only what
-    the part before it added."""
+    """You take the norm of `x` alone. The next part of the model must see the norm of the sum, or it would know only
+    what the part before it added."""
     _norm_with("no residual", *arguments)
 
 
 @for_norm_program("eps outside the root")
 def _eps_outside(*arguments: Any) -> None:
-    """You add `eps` after the square root. The model was trained with `eps` added to the mean square, and the two differ
-    when a row's numbers are small."""
+    """You add `eps` after the square root. The model was trained with `eps` added to the mean square, and the two
+    differ when a row's numbers are small."""
     _norm_with("eps", *arguments)
 
 
@@ -294,13 +296,13 @@ SHARED_WITH_THE_KERNEL = list(for_norm_program)
 
 @for_norm_program("the mask compares offsets with the width")
 def _mask_of_offsets(*arguments: Any) -> None:
-    """Only the first row is written. Every offset of a later row is `width` or more, so your mask switches the whole row
-    off. The mask must test the place within the row."""
+    """Only the first row is written. Every offset of a later row is `width` or more, so your mask switches the whole
+    row off. The mask must test the place within the row."""
     _norm_with("mask", *arguments)
 
 
 @for_norm_program("a tile is loaded again")
 def _reloaded(*arguments: Any) -> None:
-    """Your values are right, but you load one more row than you need to. Keep each tile in a variable, which on a GPU is
-    in registers. Saving such loads is the purpose of fusing."""
+    """Your values are right, but you load one more row than you need to. Keep each tile in a variable, which on a GPU
+    is in registers. Saving such loads is the purpose of fusing."""
     _norm_with("reload", *arguments)
