@@ -15,6 +15,7 @@ from transformers import AutoTokenizer
 
 from helpers.course import checker, demo
 from helpers.course.engine import Request
+from helpers.course.on_the_gpu.traces import queued
 from helpers.course.paged_decoder import Request as PagedRequest
 from helpers.course.plain_llama import EPS, weights_of
 from helpers.course.tiny import llama3_tokenizer, tiny_model
@@ -29,6 +30,7 @@ from helpers.course.widgets import (
     kv_cache,
     long_chats,
     many_processes,
+    on_the_gpu,
     page,
     plots,
     qlora,
@@ -258,6 +260,10 @@ SCENES = [
     Scene(your_engine.waste, lambda: ([Request([1, 2, 3], 4), Request([1, 5], 2)], [[7] * 4, [7] * 2], 12)),
     Scene(your_engine.ladder, lambda: (LADDER, "model.generate, one batch")),
     Scene(your_engine.engine_explorer, lambda: (reference("14_your_engine", "serve"),)),
+    Scene(on_the_gpu.timeline, lambda: (queued(["mm"] * 40, [2.0] * 40, 10.0), 300)),
+    Scene(on_the_gpu.queue_explorer, lambda: (reference("15_on_the_gpu", "finish_time"),)),
+    Scene(on_the_gpu.tile_explorer),
+    Scene(on_the_gpu.speeds, lambda: ({"a launch for each kernel": (1397, 552_000_000, 14013.0)}, 5018.0)),
     Scene(
         plots.lines, lambda: ([1, 2, 4], {"your loop": [20, 35, 60]}, "batch size (rows)", "tokens a second", "Speed")
     ),
