@@ -24,6 +24,7 @@ from helpers.course.widgets import (
     batching,
     chat_templates,
     continuous_batching,
+    decoding_kernels,
     generation_loop,
     gptq,
     inside_the_model,
@@ -264,6 +265,12 @@ SCENES = [
     Scene(on_the_gpu.queue_explorer, lambda: (reference("15_on_the_gpu", "finish_time"),)),
     Scene(on_the_gpu.tile_explorer),
     Scene(on_the_gpu.speeds, lambda: ({"a launch for each kernel": (1397, 552_000_000, 14013.0)}, 5018.0)),
+    Scene(
+        decoding_kernels.byte_bars,
+        lambda: ({"the keys and values": 0.83, "gather, fused (a model)": 18.65}, "product: bytes for each weight"),
+    ),
+    Scene(decoding_kernels.softmax_explorer),
+    Scene(decoding_kernels.tile_explorer, lambda: (reference("16_decoding_kernels", "paged_attention"),)),
     Scene(
         plots.lines, lambda: ([1, 2, 4], {"your loop": [20, 35, 60]}, "batch size (rows)", "tokens a second", "Speed")
     ),

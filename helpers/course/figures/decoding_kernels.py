@@ -100,25 +100,25 @@ def attention_tile() -> Canvas:
     """Three queries are multiplied by a tile of four keys, which gives a table of scores with three rows and four
     columns. Its powers are multiplied by the tile's four values, which gives a row for each head to add to that head's
     weighted sum."""
-    canvas = Canvas("One tile of keys and values serves all the heads that share it", height=300)
+    canvas = Canvas("One tile of keys and values serves all the heads that share it", height=310)
 
     def shape(x: float, y: float, rows: int, columns: int, name: str, axes: str, style: str) -> None:
         left, top = x - 7 * columns, y - 7 * rows
         canvas.matrix(left, top, [[""] * columns] * rows, cell=(14, 14), style=style)
         canvas.text(x, y + 47, name, bold=True)
-        canvas.text(x, y + 63, axes, "faint", size=11, code=True)
+        canvas.text(x, y + 65, axes, "faint", size=11, code=True)
 
     shape(90, 80, 3, 5, "queries", "[head, head_dim]", "blue")
     shape(270, 80, 5, 4, "tile of keys, transposed", "[head_dim, tile]", "orange")
     shape(450, 80, 3, 4, "scores", "[head, tile]", "plain")
-    shape(90, 216, 3, 4, "powers", "[head, tile]", "plain")
-    shape(270, 216, 4, 5, "tile of values", "[tile, head_dim]", "orange")
-    shape(450, 216, 3, 5, "added to weighted", "[head, head_dim]", "green")
-    for y in (80, 216):
+    shape(90, 226, 3, 4, "powers", "[head, tile]", "plain")
+    shape(270, 226, 4, 5, "tile of values", "[tile, head_dim]", "orange")
+    shape(450, 226, 3, 5, "added to weighted", "[head, head_dim]", "green")
+    for y in (80, 226):
         canvas.text(180, y, "@", size=16)
         canvas.text(360, y, "=", size=16)
-    canvas.arrow((450, 154), (450, 172), (90, 172), (90, 193))
-    canvas.text(270, 162, "scale, subtract each row's maximum, exp", size=11)
+    canvas.arrow((450, 156), (450, 178), (90, 178), (90, 203))
+    canvas.text(270, 168, "scale, subtract each row's maximum, exp", size=11)
     return canvas
 
 

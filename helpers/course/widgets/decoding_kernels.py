@@ -98,7 +98,9 @@ def tile_explorer(paged_attention: Callable[..., tuple[Tensor, Tensor, Tensor]])
     def render(turn: int, most_blocks: int) -> Markup:
         programs, rows = _programs(most_blocks), []
         for number, program in enumerate(programs):
-            summary = paged_attention(torch.ones(1, 1), keys, values, program.blocks, program.keys_after(turn), BLOCK_SIZE)
+            summary = paged_attention(
+                torch.ones(1, 1), keys, values, program.blocks, program.keys_after(turn), BLOCK_SIZE
+            )
             blocks = join(*(chip(block, program.style(entry, turn)) for entry, block in enumerate(program.blocks)))
             rows.append((f"{number}, for {program.request}", blocks, *(f"{part.item():.2f}" for part in summary)))
         loaded = sum(program.keys_after(turn) for program in programs)

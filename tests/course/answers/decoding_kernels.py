@@ -32,7 +32,9 @@ def attention_as_a_running_average(queries, keys, values, tile_size):
     for k, v in zip(keys.split(tile_size), values.split(tile_size), strict=True):
         own = (queries @ k.T * queries.shape[1] ** -0.5).logsumexp(dim=1, keepdim=True)
         log_total = torch.logaddexp(log_total, own)
-        result = result.lerp(F.scaled_dot_product_attention(queries[None], k[None], v[None])[0], (own - log_total).exp())
+        result = result.lerp(
+            F.scaled_dot_product_attention(queries[None], k[None], v[None])[0], (own - log_total).exp()
+        )
     return result
 
 
@@ -113,4 +115,76 @@ RIGHT = {
     "paged_attention": [paged_with_masks, paged_by_slot_numbers],
     "merge_splits": [merge_by_softmax, merge_the_results],
     "int4_product": [product_field_by_field, product_scaled_afterwards],
+}
+
+# Kernels, as edits to the solutions' cells.
+
+OLD_TOTAL, OLD_SUM = "total = total * correction", "weighted = weighted * correction[:, None]"
+HIDE = 'scores = tl.where(is_token[None, :], scores, -float("inf"))'
+BLOCK = "block = tl.load(table_ptr + start // BLOCK_SIZE)"
+LOAD_VALUES = "tl.load(values_ptr + offsets, mask=is_token[:, None], other=0.0)"
+FIELDS = "words[:, None, :] >> shifts[None, :, None]"
+
+RIGHT_KERNELS = {
+    "softmax_kernel": [
+        {'other=-float("inf")': "other=-1e30"},
+        {"start in range(0, seq, TILE)": "turn in range(tl.cdiv(seq, TILE))", "start + tl": "turn * TILE + tl"},
+    ],
+    "attention_kernel": [
+        {HIDE: "scores += tl.where(is_token, 0.0, -1e30)[None, :]"},
+        {"tl.dot(queries, tl.trans(keys))": "tl.sum(queries[:, None, :] * keys[None, :, :], axis=2)"},
+    ],
+    "paged_kernel": [
+        {BLOCK: "block = tl.load(table_ptr + (start + tl.arange(0, BLOCK_SIZE)) // BLOCK_SIZE)"},
+        {LOAD_VALUES: "tl.where(is_token[:, None], tl.load(values_ptr + offsets), 0.0)"},
+    ],
+    "merge_kernel": [
+        {'other=-float("inf")': "other=-1e30"},
+        {"tl.exp(maxima - tl.max(maxima, axis=0))": "tl.exp2((maxima - maxima.max()) * 1.442695)"},
+    ],
+    "product_kernel": [
+        {"result += tl.dot(x, weights)": "result += tl.dot(x, (codes - zeros).to(tl.float32)) * scales"},
+        {
+            "tl.reshape(fields, [GROUP_SIZE, TILE])": (
+                "(tl.load(qweight_ptr + members[:, None] // 8 * outputs + columns) >> members[:, None] % 8 * 4) & 15"
+            )
+        },
+    ],
+}
+
+WRONG_KERNELS = {
+    "softmax_kernel": {
+        "old total not corrected": {OLD_TOTAL: "total = total"},
+        "each tile's own maximum": {"tl.maximum(maximum, tl.max(tile, axis=0))": "tl.max(tile, axis=0)"},
+        "missing scores loaded as 0": {'other=-float("inf")': "other=0.0"},
+        "the first tile every time": {"start + tl.arange": "tl.arange"},
+        "read out of bounds": {', mask=offsets < seq, other=-float("inf")': ""},
+    },
+    "attention_kernel": {
+        "weighted sum not corrected": {OLD_SUM: "weighted = weighted"},
+        "nothing corrected": {OLD_SUM: "weighted = weighted", OLD_TOTAL: "total = total"},
+        "scores not scaled": {" * scale": ""},
+        "missing keys not hidden": {HIDE: ""},
+        "masked load without other": {LOAD_VALUES: "tl.load(values_ptr + offsets, mask=is_token[:, None])"},
+    },
+    "paged_kernel": {
+        "table ignored": {BLOCK: "block = start // BLOCK_SIZE"},
+        "block number used as a slot": {"block * BLOCK_SIZE": "block"},
+        "spare slots read": {HIDE: "", ", mask=is_token[:, None], other=0.0": ""},
+        "spare values multiplied by 0": {LOAD_VALUES: "tl.load(values_ptr + offsets)"},
+        "missing keys not hidden": {HIDE: ""},
+    },
+    "merge_kernel": {
+        "splits not corrected": {"totals * corrections": "totals", " * corrections[:, None]": ""},
+        "totals not corrected": {"totals * corrections": "totals"},
+        "no maximum subtracted": {" - tl.max(maxima, axis=0)": ""},
+        "missing maxima loaded as 0": {'other=-float("inf")': "other=0.0"},
+    },
+    "product_kernel": {
+        "zero points ignored": {" - zeros[None, :]": ""},
+        "highest field first": {"4 * tl.arange(0, 8)": "28 - 4 * tl.arange(0, 8)"},
+        "only the last group counts": {"result += ": "result = "},
+        "shifted by fields, and not by bits": {"4 * tl.arange(0, 8)": "tl.arange(0, 8)"},
+        "fields on the wrong axis": {FIELDS: "words[None, :, :] >> shifts[:, None, None]"},
+    },
 }

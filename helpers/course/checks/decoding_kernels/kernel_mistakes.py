@@ -89,6 +89,14 @@ def _unmasked_values(*case: Any) -> Summary:
     return maximum, total, weighted.masked_fill((lengths % block_size > 0)[:, None, None], math.nan)
 
 
+@for_paged_kernel("missing keys not hidden")
+def _zero_spare_keys(queries: Tensor, keys: Tensor, values: Tensor, tables: Tensor, lengths: Tensor, size: int) -> Any:
+    """In the spare slots, your masked load gives keys of zeros. Their score is 0, which is an ordinary score, so they
+    add to the total. After the product, set their scores to minus infinity with `tl.where`."""
+    zeroed = (pool.masked_fill(values.isnan(), 0) for pool in (keys, values))
+    return for_each_request(reference.paged_attention)(queries, *zeroed, tables, lengths + -lengths % size, size)
+
+
 for_merge_kernel = _again(
     mistakes.for_merge_splits, "splits not corrected", "totals not corrected", "no maximum subtracted"
 )
