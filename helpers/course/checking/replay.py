@@ -6,6 +6,8 @@ import traceback
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from helpers.course.checking.attempt import attempt
 from helpers.course.checking.contract import copied
 from helpers.course.checking.exercise import Case, Exercise
@@ -33,7 +35,8 @@ def replay(exercise: Exercise, source: Source, case: Case) -> Replay:
     def note(index: int, value: Any) -> Any:
         node = source.nodes[index]
         if isinstance(node, ast.arg):
-            result.arguments[node] = copied(value)
+            with torch._C.DisableTorchFunction():  # A check that counts the answer's reads must not count this copy.
+                result.arguments[node] = copied(value)
         else:
             result.values.pop(node, None)
             result.values[node] = value

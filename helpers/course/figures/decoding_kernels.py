@@ -81,7 +81,7 @@ def correction() -> Canvas:
     floor, tall = 196, 100
     for left, count in ((30, 2), (250, 4)):
         maximum, total, _ = _summary([0, 1][: count // 2])
-        canvas.text(left + 32 * count, 52, f"maximum {maximum:g}", bold=True)
+        canvas.text(left + 32 * count, 52, f"after tile {count // 2 - 1}: maximum {maximum:g}", bold=True)
         for index, score in enumerate(_SCORES[:count].tolist()):
             power, x = math.exp(score - maximum), left + 64 * index + 8
             canvas.box(x, floor - tall * power, 48, tall * power, style="blue" if index < count - 2 else "orange")
@@ -118,7 +118,7 @@ def attention_tile() -> Canvas:
         canvas.text(180, y, "@", size=16)
         canvas.text(360, y, "=", size=16)
     canvas.arrow((450, 156), (450, 178), (90, 178), (90, 203))
-    canvas.text(270, 168, "scale, subtract each row's maximum, exp", size=11)
+    canvas.text(270, 168, "scale, subtract each head's maximum so far, exp", size=11)
     return canvas
 
 
@@ -166,7 +166,8 @@ def in_place() -> Canvas:
 
 def merge() -> Canvas:
     """Two programs each summarize two keys. Their maxima are 2 and 4, so the first summary is multiplied by 0.135 and
-    the second by 1. The corrected totals add up to 1.55, the corrected weighted sums to 47.92, and the result is 30.9."""
+    the second by 1. The corrected totals add up to 1.55, and the corrected weighted sums to 47.92.
+    The result is 30.9."""
     canvas = Canvas("Splits are corrected to one maximum, and then added", height=300)
     highest, whole_total, whole_weighted = _summary([0, 1])
     merged = f"total    {whole_total:6.2f}\nweighted {whole_weighted:6.2f}"
@@ -190,8 +191,8 @@ def merge() -> Canvas:
 
 
 def packed_tile() -> Canvas:
-    """One word is loaded from memory. On the chip it becomes eight codes, and then eight weights, with a zero point of 8
-    and a scale of 0.5. The weights are multiplied by eight inputs, and the sum, 5, is added to the output."""
+    """One word is loaded from memory. On the chip it becomes eight codes, and then eight weights, with a zero point
+    of 8 and a scale of 0.5. The weights are multiplied by eight inputs, and the sum, 5, is added to the output."""
     canvas = Canvas("The weights exist only on the chip", height=300)
     codes, inputs = [9, 6, 8, 12, 8, 8, 7, 10], [2, 1, 0, 1, 0, 0, 0, 3]
     weights = [0.5 * (code - 8) for code in codes]
@@ -201,9 +202,9 @@ def packed_tile() -> Canvas:
     canvas.box(296, 60, 110, 26, "zero point 8", "purple")
     canvas.box(416, 60, 100, 26, "scale 0.5", "purple")
     _zone(canvas, 126, 162, "the chip")
-    rows = [("codes, lowest first", codes, "plain"), ("0.5 × (code − 8)", weights, "orange"), ("x", inputs, "blue")]
-    for index, (name, numbers, style) in enumerate(rows):
-        canvas.matrix(164, 152 + 34 * index, [[f"{number:g}" for number in numbers]], (44, 24), [name], style=style)
+    canvas.matrix(164, 152, [codes], (44, 24), ["codes, lowest first"])
+    canvas.matrix(164, 186, [[f"{weight:g}" for weight in weights]], (44, 24), ["0.5 × (code − 8)"], style="orange")
+    canvas.matrix(164, 220, [inputs], (44, 24), ["x"], style="blue")
     canvas.arrow(packed.bottom, (packed.bottom[0], 150), style="purple")
     canvas.text(233, 113, "load 4 bytes for 8 weights", "purple", "left")
     product = sum(weight * x for weight, x in zip(weights, inputs, strict=True))

@@ -23,6 +23,7 @@ from helpers.course.tiny import tiny_model
 from helpers.course.widgets.decoding_kernels import softmax_explorer, tile_explorer
 from helpers.quant.gptq.linear import gptq_layers
 from helpers.quant.gptq.packing import pack, unpack
+from tests.course.kernel_cells import defined
 from tests.quant.support import CHECKPOINTS, error_from_expected
 
 
@@ -145,6 +146,20 @@ def by_a_list(scores, tile_size):
 def test_right_values_that_break_the_rule_of_tiles_are_refused(name, answer, complaint):
     exercises = exercises_of("16_decoding_kernels")
     assert complaint in judge(exercises[name], answer, exercises).detail
+
+
+AT_ONCE = """
+def online_softmax(scores, tile_size):
+    first = scores[:tile_size].max()
+    maximum = scores.max().maximum(first)
+    return maximum, (scores - maximum).exp().sum()
+"""
+
+
+def test_the_learner_is_shown_the_line_that_breaks_the_rule():
+    exercises, answer = exercises_of("16_decoding_kernels"), defined("online_softmax", AT_ONCE)
+    detail = judge(exercises["online_softmax"], answer, exercises, answer.__globals__).detail
+    assert "stopped at line 4:\n  maximum = scores.max().maximum(first)" in detail
 
 
 def test_the_softmax_explorer_shows_what_the_lesson_says():

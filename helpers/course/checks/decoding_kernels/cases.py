@@ -39,6 +39,7 @@ def _room(queries: Tensor, tile_size: int) -> int:
 
 _SCORES = torch.tensor([1.0, 2, 4, 3])
 _HEAD = torch.ones(1, 1), _SCORES[:, None], torch.tensor([[10.0], [20], [30], [40]])  # The lesson's example.
+_FAR_APART = torch.tensor([[1.0], [-1]]), FAR * torch.tensor([[1.0], [-1], [-1], [-1]]), _HEAD[2]
 
 
 ONLINE_SOFTMAX = _tiled(
@@ -71,7 +72,7 @@ TILED_ATTENTION = _tiled(
         (*_HEAD, 2),
         (*heads(random.Random(0), count=2, seq=5, head_dim=4), 3),
         (torch.tensor([[1.0], [-1]]), _HEAD[1] + FAR, _HEAD[2], 2),
-        (torch.ones(1, 1), torch.tensor([[FAR], [-FAR * 1.0]]), _HEAD[2][:2], 1),
+        (*_FAR_APART, 2),
         (*heads(random.Random(1), count=1, seq=MANY, head_dim=4), 4),
     ],
     draw=lambda rng: (*_draw_heads(rng), rng.randint(1, 5)),
@@ -102,7 +103,7 @@ PAGED_ATTENTION = _tiled(
         paged(*_THREE_KEYS, [2, 0, 1], 2),
         paged(_HEAD[0], _HEAD[1][:0], _HEAD[2][:0], [1], 2),
         paged(*heads(random.Random(0), count=2, seq=5, head_dim=4, level=-FAR), [1, 0], 3),
-        paged(torch.tensor([[1.0], [-1]]), FAR * torch.tensor([[1.0], [1], [-1]]), _THREE_KEYS[2], [1, 0], 2),
+        paged(*_FAR_APART, [1, 0], 2),
         paged(*heads(random.Random(1), count=1, seq=MANY, head_dim=4), list(range(MANY // 4))[::-1], 4),
     ],
     draw=_draw_pages,

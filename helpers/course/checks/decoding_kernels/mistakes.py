@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -82,8 +83,8 @@ def _at_once(scores: Tensor, tile_size: int) -> tuple[Tensor, Tensor]:
 def _two_passes(scores: Tensor, tile_size: int) -> tuple[Tensor, Tensor]:
     """You go through the tiles more than once. In attention, each pass would load every key from memory again. Keep a
     total from the first tile on, and correct it when the maximum rises."""
-    maximum = torch.stack([tile.max() for tile in scores.split(tile_size)]).max()
-    return maximum, torch.stack([(tile - maximum).exp().sum() for tile in scores.split(tile_size)]).sum()
+    maximum = reduce(torch.maximum, (tile.max() for tile in scores.split(tile_size)))
+    return maximum, reduce(torch.add, ((tile - maximum).exp().sum() for tile in scores.split(tile_size)))
 
 
 # tiled_attention
