@@ -267,7 +267,7 @@ SCENES = [
     Scene(on_the_gpu.speeds, lambda: ({"a launch for each kernel": (1397, 552_000_000, 14013.0)}, 5018.0)),
     Scene(
         decoding_kernels.byte_bars,
-        lambda: ({"the keys and values": 0.83, "gather, fused (a model)": 18.65}, "product: bytes for each weight"),
+        lambda: ({"the keys and values": 0.83, "gather, if fused": 18.65}, "product: bytes for each weight"),
     ),
     Scene(decoding_kernels.softmax_explorer),
     Scene(decoding_kernels.tile_explorer, lambda: (reference("16_decoding_kernels", "paged_attention"),)),

@@ -36,9 +36,9 @@ class PagedBatch:
             for pools, layer in zip(self._prefilled, cache, strict=True):
                 pools[:, :, slots] = torch.cat([layer.keys, layer.values])
 
-    def decode(self, attention: Attention, spare: float = 0.0, steps: int | None = None) -> list[list[int]]:
-        """Return each request's greedy reply. The slots that no token has been written to hold `spare`."""
-        pools = self._prefilled.nan_to_num(nan=spare)
+    def decode(self, attention: Attention, unused: float = 0.0, steps: int | None = None) -> list[list[int]]:
+        """Return each request's greedy reply. The slots that no token has been written to hold `unused`."""
+        pools = self._prefilled.nan_to_num(nan=unused)
         texts = [list(prompt) for prompt in self.prompts]
 
         def attend(queries: Tensor, keys: Tensor, values: Tensor, pool: Tensor, frequencies: Tensor) -> Tensor:

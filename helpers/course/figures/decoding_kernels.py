@@ -50,7 +50,7 @@ def gather() -> Canvas:
     canvas.arrow((280, 157), attention.left)
     canvas.text(346, 144, "3. read 24 slots")
     canvas.text(16, 218, "72 slots are moved, and the requests have only 11 keys.", align="left")
-    canvas.legend(16, 248, blue="a cached key", orange="its copy", faint="a spare slot, or padding")
+    canvas.legend(16, 248, blue="a cached key", orange="its copy", faint="an unused slot, or padding")
     return canvas
 
 
@@ -144,7 +144,7 @@ def offsets() -> Canvas:
 
 def in_place() -> Canvas:
     """A request has 6 tokens and the block table [2, 0], with blocks of 4. Its first tile is slots 8 to 11, in block 2.
-    Its second tile is slots 0 and 1, in block 0. Slots 2 and 3 are spare, and are not read."""
+    Its second tile is slots 0 and 1, in block 0. Slots 2 and 3 are unused, and are not read."""
     canvas = Canvas("Each tile is a block, read where it lies", height=226)
     canvas.text(16, 60, "block table", align="left")
     entries = canvas.tokens(200, 48, [2, 0], "plain", width=48)

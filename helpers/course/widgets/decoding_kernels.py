@@ -35,7 +35,7 @@ def softmax_explorer() -> ipywidgets.VBox:
             new_maximum = max(maximum, first, second)
             correction = math.exp(maximum - new_maximum) if corrects else 1.0
             added = math.exp(first - new_maximum) + math.exp(second - new_maximum)
-            sums = f"{total:.2f} × {correction:.2f} + {added:.2f} = {total * correction + added:.2f}"
+            sums = f"{total:.2f} × {correction:.3f} + {added:.2f} = {total * correction + added:.2f}"
             rows.append((f"{first}, {second}", new_maximum, join(sums)))
             maximum, total = new_maximum, total * correction + added
 

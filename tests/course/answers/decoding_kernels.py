@@ -67,9 +67,9 @@ def paged_with_masks(queries, key_pool, value_pool, table, length, block_size):
     summary = nothing_yet(queries)
     key_blocks, value_blocks = (pool.view(-1, block_size, pool.shape[1]) for pool in (key_pool, value_pool))
     for entry in range(math.ceil(length / block_size)):
-        spare = entry * block_size + torch.arange(block_size) >= length
-        scores = (queries @ key_blocks[table[entry]].T / math.sqrt(queries.shape[1])).masked_fill(spare, -math.inf)
-        summary = with_more(summary, scores, value_blocks[table[entry]].masked_fill(spare[:, None], 0))
+        unused = entry * block_size + torch.arange(block_size) >= length
+        scores = (queries @ key_blocks[table[entry]].T / math.sqrt(queries.shape[1])).masked_fill(unused, -math.inf)
+        summary = with_more(summary, scores, value_blocks[table[entry]].masked_fill(unused[:, None], 0))
     return summary
 
 
@@ -170,8 +170,8 @@ WRONG_KERNELS = {
     "paged_kernel": {
         "table ignored": {BLOCK: "block = start // BLOCK_SIZE"},
         "block number used as a slot": {"block * BLOCK_SIZE": "block"},
-        "spare slots read": {HIDE: "", ", mask=is_token[:, None], other=0.0": ""},
-        "spare values multiplied by 0": {LOAD_VALUES: "tl.load(values_ptr + offsets)"},
+        "unused slots read": {HIDE: "", ", mask=is_token[:, None], other=0.0": ""},
+        "unused values multiplied by 0": {LOAD_VALUES: "tl.load(values_ptr + offsets)"},
         "missing keys not hidden": {HIDE: ""},
     },
     "merge_kernel": {

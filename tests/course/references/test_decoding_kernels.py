@@ -93,7 +93,7 @@ def test_a_paged_batch_gives_transformers_tokens():
     model, prompts = tiny_model(), [[3, 7, 4, 9, 1, 8, 2, 6, 5], [5, 2]]
     options = {"max_new_tokens": 5, "do_sample": False, "eos_token_id": None}
     expected = [model.generate(torch.tensor([prompt]), **options)[0, -5:].tolist() for prompt in prompts]
-    assert PagedBatch(model, prompts, steps=5, block_size=4).decode(in_place, spare=math.nan) == expected
+    assert PagedBatch(model, prompts, steps=5, block_size=4).decode(in_place, unused=math.nan) == expected
 
 
 @pytest.mark.parametrize(
@@ -165,7 +165,7 @@ def test_the_learner_is_shown_the_line_that_breaks_the_rule():
 def test_the_softmax_explorer_shows_what_the_lesson_says():
     controls, view = softmax_explorer().children
     tiles, order, corrects = controls.children
-    assert "1.37 × 0.14 + 1.37 = 1.55" in view.value and "add up to 1.00" in view.value
+    assert "1.37 × 0.135 + 1.37 = 1.55" in view.value and "add up to 1.00" in view.value
     tiles.value, corrects.value = 4, False
     assert "add up to 1.00" not in view.value
     order.value = "falling"

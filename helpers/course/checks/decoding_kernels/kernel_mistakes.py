@@ -75,14 +75,14 @@ def _zero_keys(queries: Tensor, keys: Tensor, values: Tensor, tile_size: int) ->
 
 for_paged_kernel = _again(
     mistakes.for_paged_attention,
-    *("table ignored", "block number used as a slot", "spare slots read"),
+    *("table ignored", "block number used as a slot", "unused slots read"),
     lift=for_each_request,
 )
 
 
-@for_paged_kernel("spare values multiplied by 0")
+@for_paged_kernel("unused values multiplied by 0")
 def _unmasked_values(*case: Any) -> Summary:
-    """You hide the scores of the spare slots, but you still load their values. A weight of 0 does not hide a NaN,
+    """You hide the scores of the unused slots, but you still load their values. A weight of 0 does not hide a NaN,
     because 0 times NaN is NaN. The load of the values needs the mask too."""
     maximum, total, weighted = for_each_request(reference.paged_attention)(*case)
     *_, lengths, block_size = case
@@ -90,8 +90,8 @@ def _unmasked_values(*case: Any) -> Summary:
 
 
 @for_paged_kernel("missing keys not hidden")
-def _zero_spare_keys(queries: Tensor, keys: Tensor, values: Tensor, tables: Tensor, lengths: Tensor, size: int) -> Any:
-    """In the spare slots, your masked load gives keys of zeros. Their score is 0, which is an ordinary score, so they
+def _zero_unused_keys(queries: Tensor, keys: Tensor, values: Tensor, tables: Tensor, lengths: Tensor, size: int) -> Any:
+    """In the unused slots, your masked load gives keys of zeros. Their score is 0, which is an ordinary score, so they
     add to the total. After the product, set their scores to minus infinity with `tl.where`."""
     zeroed = (pool.masked_fill(values.isnan(), 0) for pool in (keys, values))
     return for_each_request(reference.paged_attention)(queries, *zeroed, tables, lengths + -lengths % size, size)

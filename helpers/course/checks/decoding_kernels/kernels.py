@@ -60,7 +60,7 @@ ATTENTION = KernelExercise(
 
 
 def _batch(rng: random.Random, lengths: list[int], count: int, head_dim: int = TILE) -> Case:
-    """Requests with shuffled blocks. In a spare slot, the key is a stale one and the value is NaN."""
+    """Requests with shuffled blocks. In an unused slot, the key is a stale one and the value is NaN."""
     needed = [math.ceil(length / TILE) for length in lengths]
     blocks = torch.tensor(rng.sample(range(sum(needed) + 1), sum(needed)))
     tables = torch.nn.utils.rnn.pad_sequence(list(blocks.split(needed)), batch_first=True)
@@ -75,11 +75,11 @@ def _gather_in_torch(
     queries: Tensor, key_pool: Tensor, value_pool: Tensor, tables: Tensor, lengths: Tensor, block_size: int
 ) -> reference.Summary:
     keys, values = (pool.unflatten(0, (-1, block_size))[tables].flatten(1, 2) for pool in (key_pool, value_pool))
-    is_spare = torch.arange(keys.shape[1], device=keys.device) >= lengths[:, None]
-    scores = (queries @ keys.mT / math.sqrt(queries.shape[2])).masked_fill(is_spare[:, None], -math.inf)
+    is_unused = torch.arange(keys.shape[1], device=keys.device) >= lengths[:, None]
+    scores = (queries @ keys.mT / math.sqrt(queries.shape[2])).masked_fill(is_unused[:, None], -math.inf)
     maximum = scores.amax(dim=-1)
     powers = (scores - maximum[..., None]).exp()
-    return maximum, powers.sum(dim=-1), powers @ values.masked_fill(is_spare[..., None], 0)
+    return maximum, powers.sum(dim=-1), powers @ values.masked_fill(is_unused[..., None], 0)
 
 
 PAGED = KernelExercise(

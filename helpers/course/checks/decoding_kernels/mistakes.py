@@ -171,17 +171,17 @@ def _as_slot(queries: Tensor, keys: Tensor, values: Tensor, table: list[int], le
     return summarize(queries, [(keys[slots], values[slots]) for slots in tiles])
 
 
-@for_paged_attention("spare slots read")
+@for_paged_attention("unused slots read")
 def _whole_blocks(queries: Tensor, keys: Tensor, values: Tensor, table: list[int], length: int, size: int) -> Summary:
-    """You use the whole of the last block, although the request's tokens end inside it. The spare slots hold whatever
+    """You use the whole of the last block, although the request's tokens end inside it. The unused slots hold whatever
     an earlier request left there. Here they hold NaN, so that you notice."""
     return paged_attention(queries, keys, values, table, math.ceil(length / size) * size, size)
 
 
-@for_paged_attention("spare values multiplied by 0")
+@for_paged_attention("unused values multiplied by 0")
 def _masked(queries: Tensor, keys: Tensor, values: Tensor, table: list[int], length: int, size: int) -> Summary:
-    """You hide the scores of the spare slots, but their values still go into the product. A weight of 0 does not hide a
-    NaN, because 0 times NaN is NaN. Leave the spare slots out of the tile."""
+    """You hide the scores of the unused slots, but their values still go into the product. A weight of 0 does not hide
+    a NaN, because 0 times NaN is NaN. Leave the unused slots out of the tile."""
     maximum, total, weighted = paged_attention(queries, keys, values, table, length, size)
     return maximum, total, weighted * math.nan if length % size else weighted
 
