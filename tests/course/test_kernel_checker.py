@@ -47,7 +47,7 @@ CENTRE = KernelExercise(
     mistakes=mistakes,
     launch=launch,
     outputs=["out_ptr"],
-    timed=lambda: (torch.ones(64, 4096),),
+    timed=lambda: (torch.ones(2, 4096),),
 )
 
 
@@ -78,6 +78,7 @@ FAULTS = [
     ({"tl.store": "tl.atomic_add"}, "Mistake: atomic operation."),
     ({MEAN: "square = tl.zeros([16, 16], tl.bfloat16); tl.dot(square, square)"}, "Mistake: bfloat16 in tl.dot."),
     ({"(0, TILE)": "(0, 3)"}, "line 4:", "power of 2. Use"),
+    ({"(0, TILE)": "(TILE)"}, "needs its start too"),
     ({"(0, TILE)": "(0, width)"}, "known when the kernel is compiled"),
     ({"x - mean": "x - tl.zeros([8], tl.float32)"}, "a tile of fp32, of shape [4]", "don't fit together"),
     ({MEAN: "mean = x[0]"}, "can't pick elements"),
@@ -173,3 +174,17 @@ def test_only_a_kernel_that_stays_in_bounds_reaches_the_gpu_and_a_gpu_that_fails
     assert in_learners_process(check_on_a_gpu_with_no_c_compiler, {"x - mean, mask=inside": "x - mean"}) == (0, "")
     launches, printed = in_learners_process(check_on_a_gpu_with_no_c_compiler, {})
     assert launches == 1 and "Failed to find C compiler" in printed
+
+
+def test_on_a_gpu_a_kernel_is_compared_at_a_real_size_before_it_is_timed(monkeypatch):
+    """The interpreter plays the GPU, and each side's time is the number of results that it gives."""
+    from helpers.course.kernels import on_gpu
+
+    monkeypatch.setattr(on_gpu, "do_bench", lambda action, return_mode: action().numel() / 1000)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a pretend GPU")
+    right = on_gpu.race(CENTRE, interpreted(defined("centre_kernel", SOURCE)), "cpu")
+    assert right.passed and right.detail.count("8192.0 microseconds") == 2
+
+    only_when_narrow = defined("centre_kernel", SOURCE, {"/ width": "/ tl.minimum(width, 64)"})
+    assert toy_checker().passes(only_when_narrow)
+    assert on_gpu.race(CENTRE, interpreted(only_when_narrow), "cpu").status == "not yet"

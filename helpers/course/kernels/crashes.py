@@ -13,9 +13,10 @@ from helpers.course.kernels.language import tl
 from helpers.course.kernels.memory import Fault
 
 CAUSES = {
-    r"arange's range must be a power of 2|must be a power of 2": (
+    r"must be a power of 2": (
         "The size of a tile must be a power of 2. Use the `tl.constexpr` size, and mask the offsets beyond the data."
     ),
+    r"arange\(\) missing": "`tl.arange` needs its start too, as in `tl.arange(0, TILE)`.",
     r"arange's arguments must be of type tl.constexpr|Shape element \d+ must have type `constexpr": (
         "A tile's size must be known when the kernel is compiled. Give a parameter that is marked `tl.constexpr` "
         "directly, and add any start afterwards, as in `start + tl.arange(0, TILE)`."

@@ -30,7 +30,7 @@ class Pointer:
         self._numbers[offsets[mask]] = values[mask].to(self._numbers.dtype)
 
     def _checked(self, offsets: Tensor, mask: Tensor | None, call: str) -> Tensor:
-        require_tensor(offsets, [self._tile], f"A program works on whole tiles, so the offsets of a {call}")
+        require_tensor(offsets, [self._tile], f"A program works on whole tiles, so the tensor of offsets for a {call}")
         mask = torch.ones(self._tile, dtype=torch.bool) if mask is None else mask
         require_tensor(mask, [self._tile], f"The mask of a {call}")
         require(mask.dtype == torch.bool, f"The mask of a {call} should hold True or False, as a comparison gives.")

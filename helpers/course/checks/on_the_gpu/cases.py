@@ -57,7 +57,13 @@ GPU_TIMES = Exercise(
 
 FINISH_TIME = Exercise(
     reference=finish_time,
-    examples=[([2.0], 10.0), ([2.0, 2.0, 2.0], 10.0), ([25.0, 25.0], 10.0), ([25.0, 2.0, 2.0, 2.0], 10.0)],
+    examples=[
+        ([2.0], 10.0),
+        ([2.0, 2.0, 2.0], 10.0),
+        ([25.0, 25.0], 10.0),
+        ([25.0, 2.0, 2.0, 2.0], 10.0),
+        ([1.5], 0.5),
+    ],
     draw=lambda rng: (
         [float(rng.choice([1, 2, 3, rng.randint(10, 40)])) for _ in range(rng.randint(2, 8))],
         float(rng.randint(4, 12)),
@@ -90,6 +96,7 @@ KERNEL_BYTES = Exercise(
     examples=[
         ([_ADD], {"x": 100, "y": 4, "a": 100}, {"a"}),
         *(([_ADD, _MUL], _SIZES, needed) for needed in ({"b"}, {"a", "b"}, {"b", "y"})),
+        ([_ADD], {"x": 100, "y": 4, "a": 100, "z": 40}, {"a", "z"}),
     ],
     draw=_draw_operations,
     shown=_shown_operations,

@@ -36,7 +36,7 @@ def _all_busy(events: Events) -> tuple[float, float]:
 def _between_kernels(events: Events) -> tuple[float, float]:
     """You measure from the first kernel to the last. The GPU also waits while the CPU launches the first kernel, and
     that wait is part of the step. Take the start and the end from all the events."""
-    return right.gpu_times([event for event in events if event["cat"] == "kernel"] or [events[0] | {"dur": 0.0}])
+    return right.gpu_times([event for event in events if event["cat"] == "kernel"])
 
 
 @for_gpu_times("trace starts at zero")
@@ -88,20 +88,20 @@ def _larger_total(work: list[float], launch: float) -> float:
 def _lockstep(work: list[float], launch: float) -> float:
     """You let the CPU get only one kernel ahead. The CPU never waits: during one long kernel it fills the queue with
     many short ones, which then run with no gaps."""
-    return launch + sum(max(duration, launch) for duration in work[:-1]) + work[-1] if work else 0.0
+    return launch + sum(max(duration, launch) for duration in work[:-1]) + work[-1]
 
 
 @for_finish_time("kernel starts with its launch")
 def _early(work: list[float], launch: float) -> float:
     """You let a kernel start when its launch begins. The kernel reaches the queue only when its launch ends."""
-    return right.finish_time(work, launch) - launch if work else 0.0
+    return right.finish_time(work, launch) - launch
 
 
 @for_finish_time("kernels run side by side")
 def _overlapping(work: list[float], launch: float) -> float:
     """You start each kernel as soon as it is launched, even if the GPU is still busy. A kernel would then read a result
     that the previous kernel has not yet written."""
-    return max((count * launch + duration for count, duration in enumerate(work, 1)), default=0.0)
+    return max(count * launch + duration for count, duration in enumerate(work, 1))
 
 
 for_kernel_bytes = Mistakes()
