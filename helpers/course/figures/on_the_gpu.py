@@ -174,7 +174,7 @@ def one_program() -> Canvas:
         first, last = line[3 * row], line[3 * row + 2]
         canvas.line((first.x + 4, 68), (first.x + 4, 62), (last.right[0] - 4, 62), (last.right[0] - 4, 68))
         canvas.text(line[3 * row + 1].centre[0], 50, f"row {row}")
-    tile = [[0, 1, 2, 3], [3, 4, 5, 6], ["True", "True", "True", "False"], [40, 50, 60, 0]]
+    tile: list[list[object]] = [[0, 1, 2, 3], [3, 4, 5, 6], ["True", "True", "True", "False"], [40, 50, 60, 0]]
     names = ["columns", "offsets = 1 × 3 + columns", "mask = columns < 3", "the loaded tile"]
     cells = canvas.matrix(line[3].x, 166, tile, (47, 26), names, style=lambda _, at: "faint" if at == 3 else "orange")
     for source, target in zip(line[3:6], cells[0], strict=False):
