@@ -9,8 +9,9 @@ from helpers.course.grading.lesson import Lesson
 from helpers.course.grading.process import Limits
 from helpers.course.grading.reading import read_cells
 from helpers.course.grading.scoring import score
+from helpers.course.kernels import kernel_checker
 from helpers.course.lessons import CHECKOUT
-from tests.course.kernel_cells import SOLUTIONS
+from tests.course.kernel_cells import SOLUTIONS, defined, needs_triton
 from tests.grading.submissions import Work
 
 every_kernel = pytest.mark.parametrize(("lesson", "name"), SOLUTIONS)
@@ -19,11 +20,16 @@ every_kernel = pytest.mark.parametrize(("lesson", "name"), SOLUTIONS)
 @every_kernel
 def test_a_kernel_is_handed_out_blank_and_grading_imports_no_triton(lesson, name):
     blank = Work(lesson, CHECKOUT).blank[name]
-    assert (
-        blank.startswith("@triton.jit") and blank.endswith("raise NotImplementedError()") and "tl.store(" not in blank
-    )
+    assert "raise NotImplementedError()" in blank and "SOLUTION" not in blank
     assert name not in Lesson.read(lesson).points
     assert [module for module in Lesson.read(lesson).imports if "triton" in module or ".kernels" in module] == []
+
+
+@needs_triton
+@every_kernel
+def test_a_blank_kernel_stops_nothing(lesson, name, capsys):
+    kernel_checker(lesson)(defined(name, Work(lesson, CHECKOUT).blank[name]))
+    assert "not written yet" in capsys.readouterr().out
 
 
 @every_kernel
