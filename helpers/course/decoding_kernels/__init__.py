@@ -2,6 +2,6 @@
 
 from helpers.course.decoding_kernels.four_bits import four_bit_copy, multiplying_with
 from helpers.course.decoding_kernels.paged_batch import PagedBatch
-from helpers.course.decoding_kernels.traffic import bytes_moved
+from helpers.course.traffic import bytes_moved
 
 __all__ = ["PagedBatch", "bytes_moved", "four_bit_copy", "multiplying_with"]

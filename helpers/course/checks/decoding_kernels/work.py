@@ -12,7 +12,7 @@ from torch import Tensor
 
 from helpers.course.checking import require, unwatched
 from helpers.course.checking.compare import same
-from helpers.course.decoding_kernels.traffic import Operations, Read, address
+from helpers.course.traffic import Operations, Read, address
 
 TOLERANCE = 1e-3
 
