@@ -33,7 +33,7 @@ def load(
 ) -> LanguageModel:
     """Load a model and its tokenizer from the Hugging Face Hub or a folder, or take a model that is already loaded.
 
-    `quant` is "nf4" or "int8" (bitsandbytes), or "w8" with `fast=True`. `adapter` is a LoRA adapter, which
+    `quant` is "nf4" or "int8" (bitsandbytes), or with `fast=True`, "w8" or "nf4". `adapter` is a LoRA adapter, which
     `fast=True` merges as it loads. A GPTQ or bitsandbytes checkpoint, an adapter alone and an exported package are
     recognised from their files. `revision` is a branch, a tag or a commit on the Hub. `tokenizer` is a tokenizer, or
     the name or folder of one, to use in place of the model's own.
@@ -43,7 +43,7 @@ def load(
     if tokenizer is not None:
         tokenizer = as_tokenizer(tokenizer)
     if is_model_object(name_or_path):
-        _refuse_file_options(quant, adapter, revision)
+        _refuse_file_options(None if fast else quant, adapter, revision)
         return _load_object(name_or_path, quant, device, dtype, fast, tokenizer)
 
     name = as_name(name_or_path)

@@ -16,6 +16,7 @@ from helpers.backends.fast.cuda_graphs import bucket_of_blocks
 from helpers.backends.fast.kv import Pool
 from helpers.backends.fast.model import Model
 from helpers.backends.fast.ops.build import find_compiler
+from helpers.backends.sdpa import safe_sdpa
 from helpers.errors import UsageError
 
 WINDOWS_COMPILERS = ("cl", "clang-cl", "icx-cl")
@@ -31,7 +32,7 @@ class ExportableStep(nn.Module):
 
     def forward(self, weights: Sequence[Tensor], pools: Sequence[Tensor], batch: Sequence[Tensor]) -> Tensor:
         named_weights = dict(zip(self.names, weights, strict=True))
-        model = Model(self.model.config, named_weights, self.model.ops, self.model.dtype, self.model.run_layer)
+        model = type(self.model)(self.model.config, named_weights, self.model.ops, self.model.dtype)
         return model(pools, Batch(*batch))
 
 
@@ -53,7 +54,7 @@ def trace_step(model: Model, max_length: int) -> ExportedProgram:
         [{2: Dim("slot", min=BLOCK_SIZE)}] * len(pools),
         [batch_dims.get(name, {0: token}) for name in Batch._fields],
     )
-    with torch.no_grad():
+    with torch.no_grad(), safe_sdpa(model.device):
         return torch.export.export(module, (weights, pools, batch), dynamic_shapes=dynamic_shapes, strict=False)
 
 
@@ -72,10 +73,10 @@ def inductor_compiler() -> str:
     return found
 
 
-def compile_step(program: ExportedProgram, path: Path) -> None:
+def compile_step(program: ExportedProgram, path: Path, device: torch.device) -> None:
     options = {
         "cpp.dynamic_threads": True,  # Or the package would keep the thread count of the exporting process.
         "cpp.cxx": (inductor_compiler(),),  # On Linux, Inductor would look only for g++.
     }
-    with torch.no_grad():
+    with torch.no_grad(), safe_sdpa(device):  # The compiler chooses SDPA's kernel for good.
         torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=options)

@@ -28,6 +28,8 @@ from helpers.loading.failures import explaining_failures, first_line
 class PackagedStep:
     """The compiled step. Its inputs are the weights in order of name, each layer's pool, and the batch."""
 
+    has_kernels = False
+
     def __init__(self, folder: Path, manifest: Manifest, device: torch.device, dtype: torch.dtype) -> None:
         self.config = manifest.model
         self.dtype = dtype
@@ -118,5 +120,4 @@ def load_package(
         if manifest.native_library:
             load_library(path / manifest.native_library)
         step = PackagedStep(path, manifest, chosen, chosen_dtype)
-    graph_step = step if chosen.type == "cuda" else None
-    return FastBackend(step, config, generation_config, max_length=manifest.max_length, graph_step=graph_step)
+    return FastBackend(step, config, generation_config, max_length=manifest.max_length)

@@ -4,12 +4,9 @@ import torch
 from jaxtyping import Float, UInt8
 from torch import Tensor, nn
 
-from helpers.quant import bnb
+from helpers.quant import bnb, nf4
 
-# From Dettmers and others, "QLoRA: Efficient Finetuning of Quantized LLMs" (2023).
-_BELOW_ZERO = [-1.0, -0.696192801, -0.525073051, -0.394917488, -0.284441382, -0.18477343, -0.0910500363]
-_ABOVE_ZERO = [0.0795802996, 0.160930201, 0.246112302, 0.337915242, 0.440709829, 0.562617004, 0.722956836, 1.0]
-NF4_LEVELS = torch.tensor([*_BELOW_ZERO, 0.0, *_ABOVE_ZERO])
+NF4_LEVELS = torch.tensor(nf4.LEVELS)
 
 
 def quantize_nf4(

@@ -13,6 +13,8 @@ from helpers.axes import Float, Int
 from helpers.kernels.cards import card_of
 
 MAX_SPLITS = 32
+MAX_PARTIALS = 1024
+"""For all of a step's tokens together. This bounds the memory of the partial results."""
 
 
 @triton.jit(do_not_specialize=["table_width", "window", "min_split_keys"])
@@ -130,7 +132,8 @@ def paged_attention(
 
     # Short splits give idle SMs work. Once all SMs have work, only a long sequence is worth splitting.
     min_split_keys = 128 if num_tokens * num_kv_heads < card.num_sms else 512
-    num_splits = min(MAX_SPLITS, max(1024 // num_tokens, 1))
+    max_length = tables.shape[1] * block_size
+    num_splits = min(MAX_SPLITS, triton.cdiv(MAX_PARTIALS, num_tokens), triton.cdiv(max_length, min_split_keys))
     tile_dim = max(triton.next_power_of_2(head_dim), 16)  # tl.dot needs 16 or more along the summed axis.
     tile_keys = min(max(card.key_tile_bytes // (tile_dim * q.element_size()), 16), 128)
     tile_heads = max(triton.next_power_of_2(group), card.row_tiles[0])

@@ -41,3 +41,8 @@ def _gpu(device: torch.device) -> Card:
 
 def card_of(device: torch.device) -> Card:
     return _gpu(device) if device.type == "cuda" else INTERPRETED
+
+
+def telling_row_counts(card: Card) -> list[int]:
+    """Numbers of rows that, between them, take a product down each of its paths."""
+    return [1, *(size + 1 for size in card.row_tiles)]

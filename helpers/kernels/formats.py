@@ -4,7 +4,7 @@ Each format is a named tuple of its tensors, and a function that returns fp32 we
 from `start` on. Weights past the matrix's edges are 0. `product.py` calls these functions.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -39,7 +39,7 @@ class Nf4Matrix(NamedTuple):
 
 @triton.jit
 def read_w8(
-    matrix: Any, start: tl.tensor, columns: tl.tensor, inputs: tl.tensor, outputs: tl.tensor, TILE_IN: tl.constexpr
+    matrix: tl.tuple, start: tl.tensor, columns: tl.tensor, inputs: tl.tensor, outputs: tl.tensor, TILE_IN: tl.constexpr
 ) -> tl.tensor:
     rows = start + tl.arange(0, TILE_IN)[:, None]
     levels = tl.load(matrix.levels + columns * inputs + rows, (rows < inputs) & (columns < outputs), other=0)
@@ -52,7 +52,7 @@ def read_w8(
 
 @triton.jit
 def read_gptq(
-    matrix: Any, start: tl.tensor, columns: tl.tensor, inputs: tl.tensor, outputs: tl.tensor, TILE_IN: tl.constexpr
+    matrix: tl.tuple, start: tl.tensor, columns: tl.tensor, inputs: tl.tensor, outputs: tl.tensor, TILE_IN: tl.constexpr
 ) -> tl.tensor:
     levels = unpack_words(matrix.words, start, columns, inputs, outputs, matrix.bits, TILE_IN)
     if matrix.g_idx is None:
@@ -72,7 +72,7 @@ def read_gptq(
 
 @triton.jit
 def read_nf4(
-    matrix: Any, start: tl.tensor, columns: tl.tensor, inputs: tl.tensor, outputs: tl.tensor, TILE_IN: tl.constexpr
+    matrix: tl.tuple, start: tl.tensor, columns: tl.tensor, inputs: tl.tensor, outputs: tl.tensor, TILE_IN: tl.constexpr
 ) -> tl.tensor:
     codes = unpack_words(matrix.words, start, columns, inputs, outputs, 4, TILE_IN)
     table = tl.load(matrix.levels + tl.arange(0, 16))

@@ -4,8 +4,6 @@ With few rows, reading the weights takes all of the time, so they are read packe
 rows, the arithmetic takes the time. Then the matrix is unpacked once, and cuBLAS multiplies.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -22,8 +20,7 @@ SUM_TILE = 512
 @triton.jit(do_not_specialize=["num_rows"])
 def product_kernel(
     x_ptr: tl.tensor,
-    matrix: Any,
-    bias_ptr: tl.tensor,
+    matrix: tl.tuple,
     out_ptr: tl.tensor,
     num_rows: tl.tensor,
     inputs: tl.tensor,
@@ -46,8 +43,6 @@ def product_kernel(
         weights = read_tile(matrix, start, columns, inputs, outputs, TILE_IN)
         total = tl.dot(x, weights.to(x.dtype), total, input_precision="ieee")
 
-    if bias_ptr is not None:
-        total += tl.load(bias_ptr + columns, (columns < outputs) & (split == 0), other=0.0).to(tl.float32)
     offsets = (split * num_rows + rows) * outputs + columns
     tl.store(out_ptr + offsets, total, (rows < num_rows) & (columns < outputs))
 
@@ -66,7 +61,7 @@ def sum_kernel(
 
 @triton.jit
 def unpack_kernel(
-    matrix: Any,
+    matrix: tl.tuple,
     out_ptr: tl.tensor,
     inputs: tl.tensor,
     outputs: tl.tensor,
@@ -101,14 +96,14 @@ def packed_linear(
     out = x.new_empty(num_rows, outputs)
     partial = out if num_splits == 1 else x.new_empty(num_splits, num_rows, outputs, dtype=torch.float32)
     product_kernel[num_column_tiles, num_splits](
-        *(x.contiguous(), matrix, bias, partial, num_rows, inputs, outputs),
+        *(x.contiguous(), matrix, partial, num_rows, inputs, outputs),
         *(read_tile, tile_rows, card.tile_in, card.tile_out),
         num_warps=card.num_warps,
         num_stages=card.num_stages,
     )
     if num_splits > 1:
         sum_kernel[(triton.cdiv(out.numel(), SUM_TILE),)](partial, out, num_splits, out.numel(), SUM_TILE)
-    return out
+    return out if bias is None else out.add_(bias)
 
 
 def count_splits(card: Card, num_rows: int, inputs: int, num_column_tiles: int) -> int:

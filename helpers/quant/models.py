@@ -16,6 +16,7 @@ from helpers.loading.placement import pick_device_map, place
 from helpers.quant import lora
 from helpers.quant.dense import cast_parameters, dequantize_model
 from helpers.quant.gptq.formats import check_checkpoint_format
+from helpers.quant.gptq.kernel import use_kernel_where_it_works
 from helpers.quant.gptq.reading import read_gptq
 from helpers.quant.options import check_pairing, check_quant
 from helpers.quant.pretrained import load_pretrained
@@ -54,13 +55,19 @@ def load_model(
     dtype = pick_dtype(dtype, chosen_device)
     device_map = pick_device_map(device, chosen_device)
     if checkpoint.quantized == "gptq":
-        model = read_gptq(checkpoint, dtype)
-        if check_format:
-            check_checkpoint_format(checkpoint.name, model)
+        model = read_checked_gptq(checkpoint, dtype) if check_format else read_gptq(checkpoint, dtype)
         model = place(model, device_map)
+        use_kernel_where_it_works(model, dtype)
     else:
         model = load_pretrained(checkpoint, quant, device_map, dtype)
     return model if checkpoint.adapter is None else lora.attach(model, checkpoint.adapter)
+
+
+def read_checked_gptq(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    """Read a GPTQ checkpoint on the CPU, unless its zero points contradict its `checkpoint_format`."""
+    model = read_gptq(checkpoint, dtype)
+    check_checkpoint_format(checkpoint.name, model)
+    return model
 
 
 def load_unquantized(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:

@@ -23,12 +23,22 @@ def check_quant(quant: str | None, fast: bool) -> None:
         )
     if quant == "w8" and not fast:
         raise UsageError("quant='w8' runs only in the fast decoder; add fast=True, or pass quant='int8'.")
-    if quant in ("nf4", "int8") and fast:
-        raise UsageError(f"quant={quant!r} doesn't run in the fast decoder; pass quant='w8', or leave fast out.")
+    if quant == "int8" and fast:
+        raise UsageError("quant='int8' doesn't run in the fast decoder; pass quant='w8', or leave fast out.")
+
+
+def refuse_adapter_in_nf4(quant: str | None) -> None:
+    if quant == "nf4":
+        raise UsageError(
+            "The fast decoder merges an adapter, and rounding to NF4 would erase most of it; "
+            "pass quant='w8', or leave fast out."
+        )
 
 
 def check_pairing(checkpoint: Checkpoint, quant: str | None, fast: bool) -> None:
-    """Refuse a quantized checkpoint that can't be read, or that can't be loaded with these options."""
+    """Refuse a checkpoint that can't be read, or that can't be loaded with these options."""
+    if fast and checkpoint.adapter is not None:
+        refuse_adapter_in_nf4(quant)
     method = checkpoint.quantized
     if method is None:
         return

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from importlib.util import find_spec
 from typing import Any, Protocol, Self
 
 import psutil
@@ -10,16 +9,19 @@ import torch
 from torch import Tensor
 
 from helpers.axes import Float
-from helpers.backends.fast.batch import Batch, Chunk, make_batch, split_into_steps
-from helpers.backends.fast.blocks import BLOCK_SIZE
+from helpers.backends.fast.batch import MAX_SHORT_CHUNK, Batch, Chunk, count_short, make_batch, split_into_steps
+from helpers.backends.fast.blocks import BLOCK_SIZE, blocks_needed
 from helpers.backends.fast.cache import PagedCache
 from helpers.backends.fast.config import ModelConfig
-from helpers.backends.fast.cuda_graphs import Step, compiled_step, replay_step
+from helpers.backends.fast.cuda_graphs import Step, replay_step
 from helpers.backends.fast.kv import KVStore, LayerPool, Pool
+from helpers.backends.fast.ops.choosing import pick_ops_for
 from helpers.backends.fast.sources import Source, from_checkpoint, from_transformers
+from helpers.backends.sdpa import safe_sdpa
 from helpers.decoding.backend import DEFAULT_PREFIX_TOKENS
 from helpers.decoding.engine import DEFAULT_BATCH_SIZE
 from helpers.errors import UsageError, require_count
+from helpers.kernels.trust import on_device
 from helpers.loading.checkpoint import Checkpoint
 from helpers.loading.limits import configured_end_ids, context_length
 
@@ -31,6 +33,7 @@ class Steppable(Protocol):
     weights: Mapping[str, Tensor]
     device: torch.device
     dtype: torch.dtype
+    has_kernels: bool
 
     def __call__(self, pools: Sequence[LayerPool], batch: Batch) -> Float[Tensor, "logits vocab"]: ...
 
@@ -43,27 +46,18 @@ class FastBackend:
     cache_tokens: int | None = None
     """How many tokens the KV store may hold before requests must wait. By default, the free memory decides."""
 
-    def __init__(
-        self,
-        model: Steppable,
-        config: Any,
-        generation_config: Any,
-        *,
-        max_length: int | None = None,
-        graph_step: Step | None = None,
-    ) -> None:
-        """The configs are transformers'. `graph_step` is recorded as a CUDA graph for steps that only decode."""
+    def __init__(self, model: Steppable, config: Any, generation_config: Any, *, max_length: int | None = None) -> None:
+        """The configs are transformers'."""
         self.model = model
         self.step: Step = model
-        self.graph_step = graph_step
         self.config, self.generation_config = config, generation_config
         self.device, self.dtype = model.device, model.dtype
         self.context_length = max_length or context_length(config)
         self.short_context = model.config.short_context
         self.vocab_size = model.config.vocab_size
         self.end_ids = configured_end_ids(config, generation_config)
-        # Resizing the pool would lose the CUDA graphs.
-        self.store = KVStore(Pool.empty(model.config, 0, self.dtype, self.device), allocate_once=graph_step is not None)
+        pool = Pool.empty(model.config, 0, self.dtype, self.device)
+        self.store = KVStore(pool, has_graphs=self.device.type == "cuda", clears_blocks=not model.has_kernels)
 
     @classmethod
     def from_checkpoint(
@@ -77,11 +71,8 @@ class FastBackend:
 
     @classmethod
     def _from_source(cls, source: Source, device: torch.device, dtype: torch.dtype, quant: str | None) -> Self:
-        model = source.build_model(device, dtype, quant)
-        graph_step: Step | None = None
-        if device.type == "cuda":
-            graph_step = compiled_step(model) if find_spec("triton") else model
-        return cls(model, source.config, source.generation_config, graph_step=graph_step)
+        ops = pick_ops_for(source.workload(quant), device, dtype)
+        return cls(source.build_model(ops, device, dtype, quant), source.config, source.generation_config)
 
     def new_cache(self) -> PagedCache:
         cache_tokens = int(self.cache_tokens or self._affordable_tokens())
@@ -98,9 +89,9 @@ class FastBackend:
         self, cache: PagedCache, feeds: Mapping[int, Sequence[int]], last: int = 1
     ) -> Float[Tensor, "sequence last vocab"]:
         self._check(cache, feeds, last)
-        with self.store.lock:
+        with self.store.lock, on_device(self.device), safe_sdpa(self.device):
             chunks = cache.reserve(feeds, last)
-            pieces = [self._run(step) for step in split_into_steps(chunks.values())]
+            pieces = self._run(list(chunks.values()))
             cache.commit(chunks)  # Only now, so that an interrupted forward adds no token to any sequence.
         logits = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
         return logits.view(len(feeds), last, -1)
@@ -121,9 +112,20 @@ class FastBackend:
         """The bytes of weights that a step reads. It reads only one row of an embedding that is not also the head."""
         return sum(weight.nbytes for name, weight in self.model.weights.items() if name != "embedding")
 
-    def _run(self, chunks: Sequence[Chunk]) -> Float[Tensor, "logits vocab"]:
-        if self.graph_step is not None and all(len(chunk.tokens) == chunk.num_logits == 1 for chunk in chunks):
-            return replay_step(self.graph_step, self.store.pool, chunks)
+    def _run(self, chunks: Sequence[Chunk]) -> list[Float[Tensor, "logits vocab"]]:
+        """On a GPU, the short chunks come first as a step of their own, so that no prefill holds up their graph."""
+        num_short = 0
+        if self.model.has_kernels or self.store.has_graphs:
+            num_short = count_short(chunks, MAX_SHORT_CHUNK if self.model.has_kernels else 1)
+        run_short = self._replay if self.store.has_graphs else self._run_eagerly
+        pieces = [run_short(chunks[:num_short])] if num_short else []
+        return pieces + [self._run_eagerly(step) for step in split_into_steps(chunks[num_short:])]
+
+    def _replay(self, chunks: Sequence[Chunk]) -> Float[Tensor, "logits vocab"]:
+        max_blocks = min(blocks_needed(self.context_length), self.store.allocator.capacity)
+        return replay_step(self.step, self.store.pool, chunks, max_blocks if self.model.has_kernels else None)
+
+    def _run_eagerly(self, chunks: Sequence[Chunk]) -> Float[Tensor, "logits vocab"]:
         logits = self.step(self.store.pool.layers, make_batch(chunks).to(self.device))
         return logits if any(chunk.num_logits for chunk in chunks) else logits[:0]
 
@@ -144,7 +146,7 @@ class FastBackend:
 
     def _affordable_tokens(self) -> int:
         """What a third of the free memory holds: while a pool grows, the old pool and the new one both exist."""
-        if self.store.allocate_once and self.store.allocator.capacity:
+        if self.store.has_graphs and self.store.allocator.capacity:
             return self.store.allocator.capacity * BLOCK_SIZE
         if self.device.type == "cuda":
             unused = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
@@ -154,6 +156,6 @@ class FastBackend:
         config = self.model.config
         bytes_per_token = 2 * config.num_layers * config.num_kv_heads * config.head_dim * self.dtype.itemsize
         affordable = free // 3 // bytes_per_token
-        if self.store.allocate_once:  # A small model has no use for a third of a large GPU.
+        if self.store.has_graphs:  # A small model has no use for a third of a large GPU.
             return min(affordable, 2 * DEFAULT_BATCH_SIZE * self.context_length)
         return affordable

@@ -1,8 +1,10 @@
 """The input of one step: the new tokens of every sequence in one flat list, and where each token belongs."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +14,8 @@ from helpers.backends.fast.blocks import blocks_needed, slot_of
 MAX_STEP_TOKENS = 512
 """Longer input takes several steps, which bounds the memory of a step."""
 MAX_GRID_CELLS = 8 * MAX_STEP_TOKENS
+MAX_SHORT_CHUNK = 64
+"""On a GPU, a chunk of up to this many tokens runs as a decoded token does, and a longer chunk as prefill."""
 
 
 class Chunk(NamedTuple):
@@ -49,7 +53,56 @@ class Batch(NamedTuple):
     def to(self, device: torch.device) -> "Batch":
         if device.type == "cpu":
             return self
-        return Batch(*(tensor.to(device, non_blocking=device.type == "cuda") for tensor in self))
+        is_cuda = device.type == "cuda"
+        return unflatten(flatten(self, pin=is_cuda).to(device, non_blocking=is_cuda), shapes_of(self))
+
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def shapes_of(batch: Batch) -> Shapes:
+    """The tensors' shapes, in the order in which `flatten` stores them: the tables go last."""
+    names = sorted(Batch._fields, key=lambda name: name == "tables")
+    return {name: tuple(getattr(batch, name).shape) for name in names}
+
+
+def flat_sizes(shapes: Shapes) -> list[int]:
+    """Each tensor takes an even number of int64, so that it starts on the 16 bytes that compiled code expects."""
+    return [math.prod(shape) + math.prod(shape) % 2 for shape in shapes.values()]
+
+
+def flatten(batch: Batch, pin: bool) -> Int[Tensor, " size"]:
+    """Put a batch into one tensor, so that it takes one copy. A copy from pinned memory doesn't block the host.
+
+    The tables are stored column by column. Narrow tables are then a valid start of a buffer made for wide ones.
+    """
+    shapes = shapes_of(batch)
+    sizes = flat_sizes(shapes)
+    flat = torch.zeros(sum(sizes), dtype=torch.int64, pin_memory=pin)
+    by_columns = batch._replace(tables=batch.tables.T)
+    for name, part in zip(shapes, flat.split(sizes), strict=True):
+        tensor = getattr(by_columns, name)
+        part[: tensor.numel()] = tensor.flatten()
+    return flat
+
+
+def unflatten(flat: Int[Tensor, " size"], shapes: Shapes) -> Batch:
+    tensors = {}
+    for (name, shape), part in zip(shapes.items(), flat.split(flat_sizes(shapes)), strict=True):
+        values = part[: math.prod(shape)]
+        tensors[name] = values.view(shape[::-1]).T.contiguous() if name == "tables" else values.view(shape)
+    return Batch(**tensors)
+
+
+def count_short(chunks: Iterable[Chunk], max_length: int) -> int:
+    """Count the leading chunks that have at most `max_length` tokens each, and that fit into one step."""
+    count = num_tokens = 0
+    for chunk in chunks:
+        num_tokens += len(chunk.tokens)
+        if len(chunk.tokens) > max_length or num_tokens > MAX_STEP_TOKENS:
+            break
+        count += 1
+    return count
 
 
 def split_into_steps(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
@@ -66,7 +119,8 @@ def split_into_steps(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
             step.append(piece)
             num_tokens += size
             width = max(width, size)
-    yield step
+    if step:
+        yield step
 
 
 def _cut(chunk: Chunk) -> Iterator[Chunk]:
@@ -84,14 +138,15 @@ def make_batch(chunks: Sequence[Chunk], num_blocks: int | None = None) -> Batch:
     num_blocks = num_blocks or longest_table(chunks)
     per_token: list[tuple[int, ...]] = []
     logits_indices: list[int] = []
-    grid, tables = [], []
+    grid = np.empty((len(chunks), width), dtype=np.int64)
+    tables = np.empty((len(chunks), num_blocks), dtype=np.int64)
     for row, chunk in enumerate(chunks):
         indices = range(len(per_token), len(per_token) + len(chunk.tokens))
         for column, token in enumerate(chunk.tokens):
             position = chunk.start + column
             per_token.append((token, position, slot_of(chunk.table, position), row, column, chunk.is_long))
-        grid.append(_padded(indices, width))
-        tables.append(_padded(chunk.table, num_blocks))
+        _fill(grid[row], indices)
+        _fill(tables[row], chunk.table)
         logits_indices += indices[len(indices) - chunk.num_logits :]
     logits_indices = logits_indices or [0]  # A compiled step takes no empty tensor.
     fields = (*zip(*per_token, strict=True), grid, tables, logits_indices)
@@ -102,6 +157,7 @@ def longest_table(chunks: Sequence[Chunk]) -> int:
     return blocks_needed(max(chunk.end for chunk in chunks))
 
 
-def _padded(indices: Sequence[int], length: int) -> list[int]:
+def _fill(row: np.ndarray, indices: Sequence[int]) -> None:
     """Pad with the first index, so that the padding also points at the sequence's own data."""
-    return [*indices[:length], *[indices[0]] * (length - len(indices))]
+    row[: len(indices)] = indices[: len(row)]
+    row[len(indices) :] = indices[0]

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+LINEAR_NAMES = ("qkv", "out", "gate_up", "down", "head")
+
 
 @dataclass(frozen=True)
 class ModelConfig:

@@ -1,21 +1,36 @@
 """Decoding on CUDA. Launching a step's kernels takes longer than running them, so a step is recorded and replayed.
 
-A CUDA graph fixes every shape and address. So shapes are rounded up to a few buckets, and each pool has its own graphs.
+A CUDA graph fixes every shape and address. So the number of tokens is rounded up to a bucket, the step's input is
+copied into a fixed buffer, and each KV pool has its own graphs. Lesson 15 builds these parts.
 """
 
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from helpers.axes import Float
-from helpers.backends.fast.batch import Batch, Chunk, longest_table, make_batch
+from helpers.backends.fast.batch import (
+    Batch,
+    Chunk,
+    Shapes,
+    flat_sizes,
+    flatten,
+    longest_table,
+    make_batch,
+    shapes_of,
+    unflatten,
+)
 from helpers.backends.fast.kv import LayerPool, Pool
-from helpers.backends.fast.model import Layer, Model
+from helpers.kernels.trust import warn_once
+from helpers.loading.failures import first_line
+from helpers.quant.damage import relative_error
 
 Step = Callable[[Sequence[LayerPool], Batch], Float[Tensor, "logits vocab"]]
 
 MIN_BUCKET_BLOCKS = 16
+REPLAY_TOLERANCE = 0.05
 
 
 def bucket(size: int) -> int:
@@ -28,52 +43,93 @@ def bucket_of_blocks(num_blocks: int) -> int:
     return max(bucket(num_blocks), MIN_BUCKET_BLOCKS)
 
 
-def bucketed_batch(chunks: Sequence[Chunk]) -> Batch:
-    """Fill the bucket with copies of the last chunk. They only write the same values to the same slot again."""
-    copies = [chunks[-1]] * (bucket(len(chunks)) - len(chunks))
-    return make_batch([*chunks, *copies], bucket_of_blocks(longest_table(chunks)))
+def bucketed_batch(chunks: Sequence[Chunk], spare_block: int, num_blocks: int) -> Batch:
+    """Make a batch whose shapes depend only on its bucket, be it a step that decodes, verifies a draft or admits.
 
-
-def compiled_step(model: Model, backend: str = "inductor") -> Step:
-    """Compile `Layer.forward` and use it for every layer, which is far quicker than compiling the whole model."""
-    run_layer = torch.compile(Layer.forward, fullgraph=True, backend=backend)
-    compiled = Model(model.config, model.weights, model.ops, model.dtype, run_layer)
-
-    def step(pools: Sequence[LayerPool], batch: Batch) -> Tensor:
-        with torch._dynamo.config.patch(recompile_limit=256):  # The limit counts every model in the process.
-            return compiled(pools, batch)
-
-    return step
+    Each token gets a row of the tables to itself. The tokens that fill the bucket see nothing but the spare block.
+    """
+    num_tokens = sum(len(chunk.tokens) for chunk in chunks)
+    size = bucket(num_tokens)
+    padding = [Chunk([0], 0, [spare_block], 0)] * (size - num_tokens)
+    batch = make_batch([*chunks, *padding], num_blocks)
+    rows = torch.arange(size)
+    return batch._replace(
+        sequences=rows,
+        columns=torch.zeros_like(rows),
+        grid=rows[:, None],
+        tables=batch.tables[batch.sequences],
+        logits_indices=F.pad(batch.logits_indices, (0, size - len(batch.logits_indices))),
+    )
 
 
 class CudaGraph:
-    """One recorded step, with the tensors that it reads and writes."""
+    """One bucket's step, with the buffer that it reads and the logits that it writes."""
 
-    def __init__(self, step: Step, pool: Pool, batch: Batch) -> None:
-        self.device = pool.blocks.device
-        self.batch = batch.to(self.device)
-        self.graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self.device):
-            stream = torch.cuda.Stream()
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                step(pool.layers, self.batch)  # Compiling and tuning can't be recorded. A step is safe to repeat.
-            torch.cuda.current_stream().wait_stream(stream)
-            with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
-                self.logits = step(pool.layers, self.batch)
+    def __init__(self, step: Step, pool: Pool, shapes: Shapes) -> None:
+        self.step, self.layers, self.shapes = step, pool.layers, shapes
+        self.buffer = torch.zeros(sum(flat_sizes(shapes)), dtype=torch.int64, device=pool.blocks.device)
+        self.graph: torch.cuda.CUDAGraph | None = None
 
-    def replay(self, batch: Batch) -> Float[Tensor, "logits vocab"]:
-        with torch.cuda.device(self.device):
-            for recorded, new in zip(self.batch, batch, strict=True):
-                recorded.copy_(new, non_blocking=True)
-            self.graph.replay()
-        return self.logits.clone()  # The next replay overwrites the original.
+    def load(self, batch: Batch) -> None:
+        """Make the step's one copy to the device. Tables that are narrower than the buffer's fill only its start."""
+        flat = flatten(batch, pin=self.buffer.is_cuda)
+        self.buffer[: len(flat)].copy_(flat, non_blocking=True)
+
+    def run(self) -> Float[Tensor, "logits vocab"]:
+        if self.graph is None:
+            return self.run_eagerly()
+        self.graph.replay()
+        return self.logits
+
+    def run_eagerly(self) -> Float[Tensor, "logits vocab"]:
+        return self.step(self.layers, unflatten(self.buffer, self.shapes))
+
+    def record(self, sibling: "CudaGraph | None") -> None:
+        """Record the step, which is safe to repeat. If that fails, or the replay differs, the step stays eager.
+
+        Graphs never run at the same time, so they share their working memory. For that they must share a stream too.
+        """
+        self.stream: torch.cuda.Stream = sibling.stream if sibling else torch.cuda.Stream()
+        memory_pool = sibling.graph.pool() if sibling and sibling.graph else None
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            expected = self.run_eagerly()  # Compiling a kernel can't be recorded, so it has to happen now.
+        torch.cuda.current_stream().wait_stream(self.stream)
+
+        graph = torch.cuda.CUDAGraph()
+        try:
+            with torch.cuda.graph(graph, memory_pool, self.stream, capture_error_mode="thread_local"):
+                self.logits = self.run_eagerly()
+            graph.replay()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            warn_once(f"Running without a CUDA graph, which is slower. Recording failed: {first_line(error)}.")
+            return
+        if relative_error(expected.nan_to_num(0, 0, 0), self.logits.nan_to_num(0, 0, 0)) <= REPLAY_TOLERANCE:
+            self.graph = graph
+        else:
+            warn_once("Running without a CUDA graph, which is slower. Its replay gave other logits than the step.")
 
 
-def replay_step(step: Step, pool: Pool, chunks: Sequence[Chunk]) -> Float[Tensor, "sequence vocab"]:
-    """Decode one token for each chunk. If this pool has no graph for the bucket yet, record one first."""
-    batch = bucketed_batch(chunks)
-    num_sequences, num_blocks = batch.tables.shape
-    if (num_sequences, num_blocks) not in pool.graphs:
-        pool.graphs[num_sequences, num_blocks] = CudaGraph(step, pool, batch)
-    return pool.graphs[num_sequences, num_blocks].replay(batch)[: len(chunks)]
+def replay_step(
+    step: Step, pool: Pool, chunks: Sequence[Chunk], max_blocks: int | None
+) -> Float[Tensor, "logits vocab"]:
+    """Run the chunks as one graph. If this pool has no graph for their bucket yet, record one first.
+
+    The paged kernel reads only the blocks in use, so its graphs have room for tables of `max_blocks`. Pass None for
+    torch's attention, which reads a table to its end. It then gets a graph for each bucket of lengths as well.
+    """
+    num_blocks = longest_table(chunks) if max_blocks else bucket_of_blocks(longest_table(chunks))
+    batch = bucketed_batch(chunks, pool.spare_block, num_blocks)
+    tables_shape = (len(batch.tokens), max_blocks or num_blocks)
+    graph = pool.graphs.get(tables_shape)
+    if graph is None:
+        graph = CudaGraph(step, pool, shapes_of(batch) | {"tables": tables_shape})
+        graph.load(batch)
+        graph.record(sibling=next((other for other in pool.graphs.values() if other.graph), None))
+        pool.graphs[tables_shape] = graph
+    else:
+        graph.load(batch)
+    num_logits = sum(chunk.num_logits for chunk in chunks)
+    return graph.run()[:num_logits].clone()  # The next replay of any graph may overwrite the original.

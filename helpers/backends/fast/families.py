@@ -121,8 +121,8 @@ def read_config(config: Any) -> ModelConfig:
 
 def require_supported(config: Any, quant: str | None = None) -> None:
     """Refuse, from the text model's config alone, whatever the decoder would get wrong."""
-    if quant not in (None, "w8"):
-        raise UsageError(f"The fast decoder has no quant={quant!r}; pass 'w8', or leave it out.")
+    if quant not in (None, "w8", "nf4"):
+        raise UsageError(f"The fast decoder has no quant={quant!r}; pass 'w8' or 'nf4', or leave it out.")
     if obstacle := _obstacle(config):
         raise UsageError(
             f"The fast decoder and its packages run models of type {', '.join(FAMILIES)}, but not {obstacle}; "
@@ -134,7 +134,7 @@ def _obstacle(config: Any) -> str | None:
     if config.model_type not in FAMILIES:
         return f"the {config.model_type} architecture"
     quantization = dict(getattr(config, "quantization_config", None) or {})
-    if quantization and quantization.get("quant_method") != "gptq":  # GPTQ is unpacked as it loads.
+    if quantization and quantization.get("quant_method") != "gptq":
         return "quantized checkpoints other than GPTQ"
     if _activation(config) not in ("silu", "gelu_pytorch_tanh"):
         return f"the {_activation(config)} activation"

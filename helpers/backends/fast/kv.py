@@ -27,6 +27,11 @@ class Pool:
         shape = (config.num_layers, 2, config.num_kv_heads, capacity, BLOCK_SIZE, config.head_dim)
         return cls(torch.empty(shape, dtype=dtype, device=device))
 
+    @property
+    def spare_block(self) -> int:
+        """A CUDA graph's padding tokens write to the last block. A store with graphs never hands that block out."""
+        return self.blocks.shape[3] - 1
+
     def grown(self, capacity: int) -> "Pool":
         shape = list(self.blocks.shape)
         old_capacity, shape[3] = shape[3], capacity
@@ -48,11 +53,13 @@ class Pool:
 class KVStore:
     """A pool and its allocator. Every cache of one backend shares the store, and holds `lock` to use it."""
 
-    def __init__(self, pool: Pool, allocate_once: bool = False) -> None:
+    def __init__(self, pool: Pool, has_graphs: bool = False, clears_blocks: bool = True) -> None:
         self.pool = pool
         self.allocator = PrefixCachingAllocator(0)
-        self.allocate_once = allocate_once
-        """Whether the pool takes `max_blocks` at once. Otherwise it grows and shrinks with its contents."""
+        self.has_graphs = has_graphs
+        """Resizing would lose the CUDA graphs, so the pool then takes `max_blocks` at once, and never shrinks."""
+        self.clears_blocks = clears_blocks
+        """The native ops and older packages read a block's spare slots. Triton's kernels don't."""
         self.max_blocks = 0
         """The scheduler keeps to this limit. The pool grows past it only for a sequence that has to run."""
         self.max_evictable = 0
@@ -62,7 +69,7 @@ class KVStore:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copied or pickled model starts with an empty store."""
-        return KVStore, (self.pool.only([]), self.allocate_once)
+        return KVStore, (self.pool.only([]), self.has_graphs, self.clears_blocks)
 
     def fits(self, num_blocks: int) -> bool:
         self._release_abandoned()
@@ -75,7 +82,8 @@ class KVStore:
         if count > len(self.allocator.free):
             self._grow(count)
         blocks = [self.allocator.allocate() for _ in range(count)]
-        self.pool.clear(blocks)
+        if self.clears_blocks:
+            self.pool.clear(blocks)
         return blocks
 
     def release(self, table: list[int], keep: int) -> None:
@@ -90,7 +98,7 @@ class KVStore:
         allocator = self.allocator
         allocator.evict_down_to(min(self.max_evictable, self.max_blocks) if keep_prefixes else 0)
         is_too_large = allocator.capacity > min(2 * len(allocator.evictable), self.max_blocks)
-        if is_too_large and not allocator.ref_counts and not self.allocate_once:
+        if is_too_large and not allocator.ref_counts and not self.has_graphs:
             # One assignment, so that Ctrl-C can't leave a new allocator with the old pool.
             self.allocator, self.pool = allocator.compacted(), self.pool.only(list(allocator.evictable))
 
@@ -104,10 +112,10 @@ class KVStore:
         needed = allocator.num_in_use + count
         if needed > max(self.max_blocks, allocator.capacity):
             capacity = needed * 3 // 2
-        elif self.allocate_once:
+        elif self.has_graphs:
             capacity = self.max_blocks
         else:
             capacity = min((needed + len(allocator.evictable)) * 3 // 2, self.max_blocks)
         if capacity > allocator.capacity:
-            self.pool = self.pool.grown(capacity)
+            self.pool = self.pool.grown(capacity + 1 if self.has_graphs else capacity)
             allocator.grow(capacity)

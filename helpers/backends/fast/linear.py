@@ -6,6 +6,7 @@ from torch import Tensor
 
 from helpers.axes import Float, Int
 from helpers.backends.fast.config import ModelConfig
+from helpers.backends.fast.gptq import format_from_shapes
 from helpers.backends.fast.ops.torch_ops import TorchOps
 from helpers.quant import w8
 
@@ -45,10 +46,44 @@ class Int8Linear(Linear):
         return w8.dequantize(levels, scales)
 
 
+class SortedGptqLinear(Linear):
+    """GPTQ's packed words, with the inputs sorted by group. Under act-order, `order` sorts the activations alike."""
+
+    scales: Tensor
+
+    def __init__(
+        self, ops: TorchOps, words: Tensor, zeros: Tensor, scales: Tensor, order: Tensor | None, bias: Tensor | None
+    ) -> None:
+        super().__init__(ops, words.shape[1], words, bias)
+        self.zeros, self.scales, self.order = zeros, scales, order
+
+    def __call__(self, x: Float[Tensor, "token in"]) -> Float[Tensor, "token out"]:
+        if self.order is not None:
+            x = x.index_select(1, self.order)
+        _, bits, group_size = format_from_shapes(x.shape[1], len(self.weight), len(self.scales))
+        return self.ops.gptq_linear(x, self.weight, self.zeros, self.scales, self.bias, bits, group_size)
+
+
+class Nf4Linear(Linear):
+    """4-bit codes with the largest magnitude of each group, as `quant/nf4.py` makes them."""
+
+    def __init__(self, ops: TorchOps, words: Tensor, absmax: Tensor, levels: Tensor, bias: Tensor | None) -> None:
+        super().__init__(ops, words.shape[1], words, bias)
+        self.absmax, self.levels = absmax, levels
+
+    def __call__(self, x: Float[Tensor, "token in"]) -> Float[Tensor, "token out"]:
+        return self.ops.nf4_linear(x, self.weight, self.absmax, self.levels, self.bias)
+
+
 def find_linear(config: ModelConfig, weights: Mapping[str, Tensor], ops: TorchOps, name: str) -> Linear:
     """Make the layer whose tensors are stored under `name`, such as "3.qkv" or "head"."""
     outputs, _ = config.linear_shape(name.rpartition(".")[2])
     weight, bias = weights[f"{name}.weight"], weights.get(f"{name}.bias")
+    if f"{name}.absmax" in weights:
+        return Nf4Linear(ops, weight, weights[f"{name}.absmax"], weights["nf4_levels"], bias)
+    if f"{name}.zeros" in weights:
+        zeros, scales, order = weights[f"{name}.zeros"], weights[f"{name}.scales"], weights.get(f"{name}.order")
+        return SortedGptqLinear(ops, weight, zeros, scales, order, bias)
     if f"{name}.scales" in weights:
         return Int8Linear(ops, outputs, weight, weights[f"{name}.scales"], bias)
     return Linear(ops, outputs, weight, bias)

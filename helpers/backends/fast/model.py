@@ -1,6 +1,6 @@
 """The model. A step has no state of its own: the KV pool and every token's position are its arguments."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from helpers.backends.fast.batch import Batch
 from helpers.backends.fast.config import ModelConfig
 from helpers.backends.fast.kv import LayerPool
 from helpers.backends.fast.linear import find_linear
-from helpers.backends.fast.ops.torch_ops import Rotation, TorchOps
+from helpers.backends.fast.ops.torch_ops import Heads, Rotation, TorchOps
 
 Hidden = Float[Tensor, "token dim"]
 
@@ -38,13 +38,17 @@ class Layer:
 
     def attention(self, x: Hidden, pool: LayerPool, batch: Batch, rotation: Rotation | None) -> Hidden:
         config, ops = self.config, self.ops
-        heads = self.qkv(x).unflatten(1, (-1, config.head_dim))
-        q, k, v = heads.split([config.num_heads, config.num_kv_heads, config.num_kv_heads], dim=1)
-        q, k = self.norm(q, self.q_norm), self.norm(k, self.k_norm)
+        q, k, v = self.heads(x)
         if rotation is not None:
             q, k = ops.rope(q, rotation), ops.rope(k, rotation)
         mixed = ops.attend(q, k, v, pool, batch, self.window, config.attention_scale)
         return self.norm(self.out(mixed.flatten(1)), self.attention_out_norm)
+
+    def heads(self, x: Hidden) -> tuple[Heads, Heads, Heads]:
+        config = self.config
+        heads = self.qkv(x).unflatten(1, (-1, config.head_dim))
+        q, k, v = heads.split([config.num_heads, config.num_kv_heads, config.num_kv_heads], dim=1)
+        return self.norm(q, self.q_norm), self.norm(k, self.k_norm), v
 
     def mlp(self, x: Hidden) -> Hidden:
         gate, up = self.gate_up(x).chunk(2, dim=-1)
@@ -55,42 +59,38 @@ class Layer:
         return x if norm_weight is None else self.ops.rms_norm(x, norm_weight, self.config.norm_eps)
 
 
-RunLayer = Callable[[Layer, Hidden, LayerPool, Batch, Rotation | None], Hidden]
-"""`Layer.forward`, or a shortcut that gives the same result: see `fused.py` and `cuda_graphs.py`."""
-
-
 class Model:
     """`weights` is a flat mapping, as `weights.py` makes it, so that an exported step can take it as input."""
 
-    def __init__(
-        self,
-        config: ModelConfig,
-        weights: Mapping[str, Tensor],
-        ops: TorchOps,
-        dtype: torch.dtype,
-        run_layer: RunLayer = Layer.forward,
-    ) -> None:
+    def __init__(self, config: ModelConfig, weights: Mapping[str, Tensor], ops: TorchOps, dtype: torch.dtype) -> None:
         self.config = config
         self.weights = weights
         self.ops = ops
         self.dtype = dtype
-        self.run_layer = run_layer
         self.layers = [Layer(config, weights, ops, index) for index in range(config.num_layers)]
         self.final_norm = weights["final_norm"]
         self.head = find_linear(config, weights, ops, "head")
         self.device = self.final_norm.device
+        self.has_kernels = ops.has_kernels
 
     def __call__(self, pools: Sequence[LayerPool], batch: Batch) -> Float[Tensor, "logits vocab"]:
         """Write the batch's keys and values into the pools, and return fp32 logits for the tokens that need them."""
         rotations = {name: self.rotation(name, batch) for name in self.config.rope_scales}
         x = self.embed(batch.tokens)
-        for layer, pool, rope in zip(self.layers, pools, self.config.ropes, strict=True):
-            x = self.run_layer(layer, x, pool, batch, rotations[rope] if rope else None)
+        x = self.run_layers(x, pools, batch, [rotations[name] if name else None for name in self.config.ropes])
         x = self.ops.rms_norm(x[batch.logits_indices], self.final_norm, self.config.norm_eps)
         logits = self.head(x).float()
         if cap := self.config.logit_softcap:
             logits = cap * torch.tanh(logits / cap)
         return logits
+
+    def run_layers(
+        self, x: Hidden, pools: Sequence[LayerPool], batch: Batch, rotations: Sequence[Rotation | None]
+    ) -> Hidden:
+        """`fused.py` has faster ways to the same result."""
+        for layer, pool, rotation in zip(self.layers, pools, rotations, strict=True):
+            x = layer.forward(x, pool, batch, rotation)
+        return x
 
     def embed(self, tokens: Int[Tensor, " token"]) -> Hidden:
         is_tied = "embedding" not in self.weights  # The head's matrix then serves as the embedding table too.

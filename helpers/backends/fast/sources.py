@@ -7,14 +7,21 @@ from typing import Any, NamedTuple
 
 import torch
 
-from helpers.backends.fast.families import require_supported
+from helpers.backends.fast.families import FAMILIES, read_config, require_supported
+from helpers.backends.fast.gptq import GptqTensor, packed_format
 from helpers.backends.fast.model import Model
-from helpers.backends.fast.ops.choosing import pick_ops
+from helpers.backends.fast.ops.comparing import Format, Workload
+from helpers.backends.fast.ops.torch_ops import TorchOps
+from helpers.backends.fast.rope import rope_frequencies
 from helpers.backends.fast.stored import Stored, tensors_in
 from helpers.backends.fast.weights import build_model
 from helpers.loading.checkpoint import Checkpoint
-from helpers.loading.multimodal import TEXT_KEY_MAPPING, is_multimodal
-from helpers.quant.models import load_plain, plain_copy
+from helpers.loading.multimodal import TEXT_KEY_MAPPING, is_multimodal, text_model_of
+from helpers.loading.objects import check_model_object, uncompiled, unwrap
+from helpers.quant.gptq.linear import gptq_layers
+from helpers.quant.lora import has_adapter
+from helpers.quant.models import load_plain, plain_copy, read_checked_gptq
+from helpers.quant.options import refuse_adapter_in_nf4
 
 
 class Source(NamedTuple):
@@ -23,13 +30,26 @@ class Source(NamedTuple):
     generation_config: Any
     tensors: Mapping[str, Stored]
 
-    def build_model(self, device: torch.device, dtype: torch.dtype, quant: str | None) -> Model:
-        return build_model(self.config, self.tensors, pick_ops(device, dtype), device, dtype, quant)
+    def build_model(self, ops: TorchOps, device: torch.device, dtype: torch.dtype, quant: str | None) -> Model:
+        return build_model(self.config, self.tensors, ops, device, dtype, quant)
+
+    def workload(self, quant: str | None) -> Workload:
+        config = read_config(self.config)
+        partial_rope = FAMILIES[self.config.model_type].partial_rope
+        num_pairs = {
+            rope_frequencies(self.config, name, config.head_dim, partial_rope).frequencies.shape[1] if name else 0
+            for name in set(config.ropes)
+        }
+        formats = [Format(quant)] if quant else [packed_format([tensor]) for tensor in self.tensors.values()]
+        return Workload(config, frozenset(num_pairs), frozenset(filter(None, formats)))
 
 
 def from_checkpoint(checkpoint: Checkpoint, dtype: torch.dtype, quant: str | None) -> Source:
-    """Plain safetensors are read from their files. An adapter, GPTQ or a .bin file is first loaded by transformers."""
+    """Plain safetensors are read from their files. An adapter, GPTQ or a .bin file is first loaded as a model."""
     require_supported(checkpoint.text_config, quant)  # Before any weight is downloaded.
+    if checkpoint.adapter is None and checkpoint.quantized == "gptq":
+        checkpoint.refuse_adapter_among_weights()
+        return from_transformers(read_checked_gptq(checkpoint, dtype), dtype, quant)
     is_plain = checkpoint.adapter is None and checkpoint.quantized is None
     files = checkpoint.safetensors_files() if is_plain else []
     if not files:
@@ -41,9 +61,18 @@ def from_checkpoint(checkpoint: Checkpoint, dtype: torch.dtype, quant: str | Non
 
 
 def from_transformers(model: Any, dtype: torch.dtype, quant: str | None) -> Source:
-    model = plain_copy(model, dtype)
+    check_model_object(model)
+    model = uncompiled(unwrap(model))
+    if has_adapter(model):
+        refuse_adapter_in_nf4(quant)
+    stays_packed = gptq_layers(model) and not has_adapter(model)
+    model = text_model_of(model) if stays_packed else plain_copy(model, dtype)
     require_supported(model.config, quant)
-    return Source(deepcopy(model.config), deepcopy(model.generation_config), model.state_dict(keep_vars=True))
+    config = deepcopy(model.config)
+    vars(config).pop("quantization_config", None)
+    tensors: dict[str, Stored] = dict(model.named_parameters(remove_duplicate=False))
+    tensors |= {f"{name}.weight": GptqTensor(layer, dtype) for name, layer in gptq_layers(model).items()}
+    return Source(config, deepcopy(model.generation_config), tensors)
 
 
 def _text_tensors(tensors: Mapping[str, Stored]) -> dict[str, Stored]:

@@ -1,4 +1,4 @@
-"""Reading part of a tensor, whether the tensor is in a safetensors file or in memory."""
+"""Reading part of a tensor, whether the tensor is in a safetensors file, in memory, or packed by GPTQ."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 from torch import Tensor
+
+from helpers.backends.fast.gptq import GptqTensor
 
 MIN_PIECE_SIZE = 2**18
 PIECES_IN_A_LARGE_TENSOR = 64
@@ -28,7 +30,7 @@ class FileTensor:
             return opened.get_slice(self.name)[rows]
 
 
-Stored = Tensor | FileTensor
+Stored = Tensor | FileTensor | GptqTensor
 
 
 def tensors_in(files: Iterable[Path]) -> dict[str, FileTensor]:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from helpers.axes import Float, Int
+from helpers.kernels.trust import on_device
 from helpers.quant.gptq.packing import dequantize, pack_zero_points, unpack_stream
 
 
@@ -21,7 +22,7 @@ def weight_of(layer: Any) -> Float[Tensor, "in out"]:
 
 
 class GptqLinear(nn.Module):
-    """A layer that dequantizes its weight for each forward pass, and does not keep the result.
+    """A layer that dequantizes its weight for each forward pass: in a kernel's registers, or else with torch.
 
     `zeros` holds the true zero points, one byte each. Every pass reads `zeros` and `g_idx` again, so you can edit
     them to see what a faulty loader would do.
@@ -31,6 +32,8 @@ class GptqLinear(nn.Module):
     zeros: Int[Tensor, "group out"]
     scales: Float[Tensor, "group out"]
     g_idx: Int[Tensor, " in"]
+    kernel_works_for: tuple[torch.device, torch.dtype] | None = None
+    """The activations for which `kernel.py` has compared the kernel with torch."""
 
     def __init__(
         self,
@@ -53,12 +56,29 @@ class GptqLinear(nn.Module):
         self.register_buffer("g_idx", g_idx.int())
         self.bias: Any = replaced.bias
 
-    def dequantized(self) -> Float[Tensor, "in out"]:
-        q = unpack_stream(self.qweight, self.bits)[: self.in_features]
-        return dequantize(q, self.zeros, self.scales, self.g_idx)
+    def dequantized(self, outputs: slice = slice(None)) -> Float[Tensor, "in out"]:
+        q = unpack_stream(self.qweight[:, outputs], self.bits)[: self.in_features]
+        return dequantize(q, self.zeros[:, outputs], self.scales[:, outputs], self.g_idx)
 
     def forward(self, x: Float[Tensor, "*batch in"]) -> Float[Tensor, "*batch out"]:
+        needs_gradient = torch.is_grad_enabled() and x.requires_grad
+        if self.kernel_works_for == (x.device, x.dtype) and not needs_gradient and not torch.compiler.is_compiling():
+            return self.forward_by_kernel(x)
+        return self.forward_by_torch(x)
+
+    def forward_by_torch(self, x: Float[Tensor, "*batch in"]) -> Float[Tensor, "*batch out"]:
         return F.linear(x, self.dequantized().to(x.dtype).T, self.bias)
+
+    def forward_by_kernel(self, x: Float[Tensor, "*batch in"]) -> Float[Tensor, "*batch out"]:
+        from triton.language import constexpr
+
+        from helpers.kernels.formats import GptqMatrix
+        from helpers.kernels.product import packed_linear
+
+        matrix = GptqMatrix(self.qweight, self.zeros, self.scales, self.g_idx, constexpr(self.bits), constexpr(1))
+        with on_device(x.device):
+            out = packed_linear(x.reshape(-1, self.in_features), matrix, self.bias, self.out_features)
+        return out.view(*x.shape[:-1], self.out_features)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """Add the packed zero points, so that `save_pretrained` writes a GPTQ checkpoint."""

@@ -1,1 +1,1 @@
-"""The model's operations: their definition in torch, and faster versions in C++."""
+"""The model's operations: their definition in torch, and faster versions in C++ and Triton."""

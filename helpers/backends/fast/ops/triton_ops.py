@@ -1,0 +1,52 @@
+"""The model's operations as Triton kernels (see `helpers/kernels/`). Plain products and long prefills stay torch's."""
+
+from torch import Tensor
+from triton.language import constexpr
+
+from helpers.backends.fast.batch import MAX_SHORT_CHUNK, Batch
+from helpers.backends.fast.blocks import BLOCK_SIZE
+from helpers.backends.fast.kv import LayerPool
+from helpers.backends.fast.ops.torch_ops import Heads, Rotation, TorchOps
+from helpers.kernels import attention, norm, rope, swiglu
+from helpers.kernels.formats import GptqMatrix, Nf4Matrix, W8Matrix
+from helpers.kernels.product import packed_linear
+from helpers.quant import nf4, w8
+
+
+class TritonOps(TorchOps):
+    """Each method replaces its twin, the method of the same name in `TorchOps`."""
+
+    has_kernels = True
+
+    def rms_norm(self, x: Tensor, norm_weight: Tensor, eps: float) -> Tensor:
+        return norm.rms_norm(x, norm_weight, eps)
+
+    def add_and_norm(self, x: Tensor, update: Tensor, norm_weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        return norm.add_and_norm(x, update, norm_weight, eps)
+
+    def swiglu(self, gate_up: Tensor, activation: str) -> Tensor:
+        return swiglu.swiglu(gate_up, activation)
+
+    def rope_and_store(
+        self, q: Heads, k: Heads, v: Heads, rotation: Rotation | None, pool: LayerPool, batch: Batch
+    ) -> Heads:
+        return rope.rope_and_store(q, k, v, rotation, pool, batch.slots)
+
+    def attend_to_pool(self, q: Heads, pool: LayerPool, batch: Batch, window: int, scale: float) -> Heads:
+        if batch.grid.shape[1] > MAX_SHORT_CHUNK:  # The kernel would read the history again for each token.
+            return super().attend_to_pool(q, pool, batch, window, scale)
+        tables, sequences, positions = batch.tables, batch.sequences, batch.positions
+        return attention.paged_attention(q, pool, tables, sequences, positions, BLOCK_SIZE, window, scale)
+
+    def int8_linear(self, x: Tensor, levels: Tensor, scales: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
+        return packed_linear(x, W8Matrix(levels, scales, constexpr(w8.GROUP_SIZE)), bias, outputs)
+
+    def gptq_linear(
+        self, x: Tensor, words: Tensor, zeros: Tensor, scales: Tensor, bias: Tensor | None, bits: int, group_size: int
+    ) -> Tensor:
+        matrix = GptqMatrix(words, zeros, scales, None, constexpr(bits), constexpr(group_size))
+        return packed_linear(x, matrix, bias, outputs=words.shape[1])
+
+    def nf4_linear(self, x: Tensor, words: Tensor, absmax: Tensor, levels: Tensor, bias: Tensor | None) -> Tensor:
+        matrix = Nf4Matrix(words, absmax, levels, constexpr(nf4.GROUP_SIZE))
+        return packed_linear(x, matrix, bias, outputs=words.shape[1])

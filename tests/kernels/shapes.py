@@ -1,0 +1,54 @@
+"""Decoders in real models' sizes, whose weights are all zeros: compiling and counting need no values."""
+
+from dataclasses import replace
+from math import ceil
+
+import torch
+
+from helpers.backends.fast.config import LINEAR_NAMES, ModelConfig
+from helpers.backends.fast.fused import model_class_for
+
+
+def llama(vocab_size, dim, mlp_dim, num_heads, num_kv_heads, head_dim, num_layers):
+    sizes = vocab_size, dim, mlp_dim, num_heads, num_kv_heads, head_dim
+    return ModelConfig(*sizes, 1e-5, head_dim**-0.5, [0] * num_layers, ["default"] * num_layers, {"default": 1.0})
+
+
+MODELS = {
+    "Llama-3.1-8B": llama(128256, 4096, 14336, 32, 8, 128, num_layers=32),
+    "Llama-3.2-1B": llama(128256, 2048, 8192, 32, 8, 64, num_layers=16),
+    "SmolLM2-135M": llama(49152, 576, 1536, 9, 3, 64, num_layers=30),
+}
+FORMATS = ("dense", "w8", "gptq", "nf4")
+
+
+def with_layers(config, count):
+    return replace(config, windows=config.windows[:count], ropes=config.ropes[:count])
+
+
+def matrix(weight_format, outputs, inputs, dtype):
+    """GPTQ has 4 bits, groups of 128 and act-order."""
+    words = torch.zeros(inputs // 8, outputs, dtype=torch.int32)
+    if weight_format == "w8":
+        levels = torch.zeros(outputs, inputs, dtype=torch.int8)
+        return {"weight": levels, "scales": torch.zeros(outputs, inputs // 32, dtype=torch.half)}
+    if weight_format == "gptq":
+        scales = torch.zeros(ceil(inputs / 128), outputs, dtype=torch.half)
+        return {"weight": words, "scales": scales, "zeros": scales.to(torch.uint8), "order": torch.arange(inputs)}
+    if weight_format == "nf4":
+        return {"weight": words, "absmax": torch.zeros(inputs // 64, outputs, dtype=torch.half)}
+    return {"weight": torch.zeros(outputs, inputs, dtype=dtype)}
+
+
+def blank_model(config, weight_format, ops, device, dtype):
+    with torch.device(device):
+        weights = {"final_norm": torch.ones(config.dim), "rope.default": torch.zeros(2, config.head_dim // 2)}
+        weights |= {"nf4_levels": torch.zeros(16)} if weight_format == "nf4" else {}
+        formats = {"head": "w8" if weight_format == "w8" else "dense"}
+        for index in range(config.num_layers):
+            weights |= {f"{index}.{norm}": torch.ones(config.dim) for norm in ("attention_norm", "mlp_norm")}
+            formats |= {f"{index}.{name}": weight_format for name in LINEAR_NAMES if name != "head"}
+        for name, matrix_format in formats.items():
+            tensors = matrix(matrix_format, *config.linear_shape(name.rpartition(".")[2]), dtype)
+            weights |= {f"{name}.{kind}": tensor for kind, tensor in tensors.items()}
+    return model_class_for(ops)(config, weights, ops, dtype)
