@@ -25,7 +25,7 @@ class Card(NamedTuple):
 def describe(capability: tuple[int, int], num_sms: int) -> Card:
     if capability < (8, 0):
         # On a T4, Triton uses no tensor cores, so a padded row costs as much as a real one. Loads don't run ahead.
-        return Card(num_sms, (1, 4), tile_in=32, tile_out=128, key_tile_bytes=4096, num_warps=4, num_stages=1)
+        return Card(num_sms, (1, 4), tile_in=32, tile_out=128, key_tile_bytes=8192, num_warps=4, num_stages=1)
     return Card(num_sms, (16, 64), tile_in=128, tile_out=64, key_tile_bytes=16384, num_warps=4, num_stages=3)
 
 

@@ -98,9 +98,14 @@ def unpack_words(
     rows = start // FIELDS + tl.arange(0, TILE_IN // FIELDS)[:, None]
     mask = (rows * FIELDS < inputs) & (columns < outputs)
     words = tl.load(words_ptr + rows.to(tl.int64) * outputs + columns, mask, other=0)
-    shifts = tl.arange(0, FIELDS)[None, :, None] * BITS
-    fields = (words[:, None, :] >> shifts) & ((1 << BITS) - 1)
-    return tl.reshape(fields, [TILE_IN, words.shape[1]])
+
+    # Halve the words until they are fields. Shifting by a new axis and reshaping would give the same numbers, but
+    # the compiler would then pass every weight through shared memory.
+    fields = tl.trans(words)
+    for halving in tl.static_range(4):
+        if 16 >> halving >= BITS:
+            fields = tl.interleave(fields, fields >> (16 >> halving))
+    return tl.trans(fields) & ((1 << BITS) - 1)
 
 
 @triton.jit

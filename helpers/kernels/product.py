@@ -12,9 +12,10 @@ from torch.nn import functional as F
 
 from helpers.axes import Float
 from helpers.kernels.cards import Card, card_of
-from helpers.kernels.formats import READERS, Matrix
+from helpers.kernels.formats import READERS, GptqMatrix, Matrix
 
 SUM_TILE = 512
+SMALL_TILE_IN = 32
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -83,12 +84,15 @@ def packed_linear(
     card = card_of(x.device)
     num_rows, inputs = x.shape
     read_tile = READERS[type(matrix)]
+    # A tile needs far more registers in fp32, and also if each weight loads a scale of its own.
+    is_large = x.dtype == torch.float32 or (isinstance(matrix, GptqMatrix) and matrix.g_idx is not None)
+    tile_in = SMALL_TILE_IN if is_large else card.tile_in
     num_column_tiles = triton.cdiv(outputs, card.tile_out)
 
     if num_rows > card.row_tiles[-1]:
         weight = x.new_empty(outputs, inputs)
-        grid = num_column_tiles, triton.cdiv(inputs, card.tile_in)
-        unpack_kernel[grid](matrix, weight, inputs, outputs, read_tile, card.tile_in, card.tile_out)
+        grid = num_column_tiles, triton.cdiv(inputs, tile_in)
+        unpack_kernel[grid](matrix, weight, inputs, outputs, read_tile, tile_in, card.tile_out)
         return F.linear(x, weight, bias)
 
     tile_rows = min(size for size in card.row_tiles if size >= num_rows)
@@ -97,7 +101,7 @@ def packed_linear(
     partial = out if num_splits == 1 else x.new_empty(num_splits, num_rows, outputs, dtype=torch.float32)
     product_kernel[num_column_tiles, num_splits](
         *(x.contiguous(), matrix, partial, num_rows, inputs, outputs),
-        *(read_tile, tile_rows, card.tile_in, card.tile_out),
+        *(read_tile, tile_rows, tile_in, card.tile_out),
         num_warps=card.num_warps,
         num_stages=card.num_stages,
     )

@@ -24,6 +24,7 @@ from helpers.backends.fast.kv import Pool
 from helpers.backends.fast.ops.comparing import Format, Workload, compare_ops
 from helpers.backends.fast.ops.triton_ops import TritonOps
 from helpers.kernels import cards
+from helpers.loading.devices import DTYPES
 from helpers.quant.gptq.linear import GptqLinear
 from tests.kernels.shapes import FORMATS, MODELS, blank_model, matrix, with_layers
 
@@ -96,8 +97,8 @@ def describe(kernel):
     return " ".join([kernel.name, *([reader[1]] if reader else []), *filter(str.isdigit, numbers)])
 
 
-def compile_all(sm, model_names):
-    dtype = torch.float16 if sm < 80 else torch.bfloat16
+def compile_all(sm, model_names, dtype):
+    dtype = DTYPES[dtype or ("float16" if sm < 80 else "bfloat16")]
     with torch.inference_mode(), compiling_for(sm) as compiled:
         configs = [MODELS[name] for name in model_names]
         for config in configs:
@@ -116,7 +117,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sm", type=int, nargs="+", choices=list(CARDS), default=list(CARDS))
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=["Llama-3.1-8B", "SmolLM2-135M"])
+    parser.add_argument("--dtype", choices=list(DTYPES), help="By default, the one that `load` picks for the card.")
     options = parser.parse_args()
     for sm in options.sm:
-        for row in compile_all(sm, options.models):
+        for row in compile_all(sm, options.models, options.dtype):
             print(json.dumps(row), flush=True)
