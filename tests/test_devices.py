@@ -40,7 +40,7 @@ def install(monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda gpu: cards[gpu or 0])
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda gpu: f"card {gpu or 0}")
 
-    devices._say_once.cache_clear()
+    devices.warn_once.cache_clear()
     return install
 
 

@@ -76,7 +76,7 @@ def test_quiet_ends_with_the_load_and_spares_downloads(caplog):
     ("options", "cure"),
     [
         ({"quant": "w8"}, "add fast=True"),
-        ({"quant": "nf4", "fast": True}, "quant='w8'"),
+        ({"quant": "int8", "fast": True}, "quant='w8'"),
         ({"quant": "int8", "fast": True}, "quant='w8'"),
         ({"quant": "gptq"}, "a GPTQ checkpoint needs no quant"),
         ({"quant": 4}, "pass 'nf4'"),

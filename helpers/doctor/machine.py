@@ -31,6 +31,7 @@ def examine_machine() -> Report:
         Finding("ok", "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),
         _package("torch", "everything"),
         _device(),
+        *_gpus(),
         _memory(),
         _compiler(),
         _package("bitsandbytes", "nf4, int8 and lessons 06 and 07", _run_nf4),  # Before PEFT, which imports it.
@@ -61,10 +62,12 @@ def _run_nf4() -> None:
     """bitsandbytes imports even when its native library doesn't suit the device, and fails only in use."""
     import torch
 
+    from helpers.loading.devices import pick_device
     from helpers.quant.bnb import import_bitsandbytes
 
     functional = import_bitsandbytes().functional
-    weight = torch.ones(64, 64, device="cuda" if torch.cuda.is_available() else "cpu")
+    device = pick_device()
+    weight = torch.ones(64, 64, device=device if device.type == "cuda" else "cpu")
     packed, quant_state = functional.quantize_4bit(weight, quant_type="nf4")
     torch.testing.assert_close(functional.dequantize_4bit(packed, quant_state), weight)
 
@@ -74,6 +77,7 @@ def _device() -> Finding:
         import torch
 
         from helpers.loading.devices import dtype_name, pick_device, pick_dtype
+        from helpers.loading.gpus import usable_gpus, visible_gpus
 
         device = pick_device()
         dtype = dtype_name(pick_dtype(None, device))
@@ -82,13 +86,21 @@ def _device() -> Finding:
         reason = _first_line(error)
         return Finding("fault", "device", f"Nothing can run ({reason}); install the torch that suits this machine.")
     if device.type == "cuda":
-        gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+        gpus = map(torch.cuda.get_device_properties, usable_gpus())
         names = ", ".join(f"{gpu.name} ({_gib(gpu.total_memory)})" for gpu in gpus)
         return Finding("ok", "device", f"{names}, in {dtype}")
-    if shutil.which("nvidia-smi"):
+    if shutil.which("nvidia-smi") and not visible_gpus():
         cure = "update the driver, or check CUDA_VISIBLE_DEVICES" if torch.version.cuda else "install its CUDA build"
         return Finding("note", "device", f"{device.type}: NVIDIA's tools are here, but torch sees no GPU; {cure}.")
     return Finding("ok", "device", f"{device.type}, in {dtype}; torch's threads: {torch.get_num_threads()}")
+
+
+def _gpus() -> list[Finding]:
+    try:
+        from helpers.doctor.gpus import examine_gpus
+    except Exception:  # torch is broken, and its own line says so.
+        return []
+    return examine_gpus()
 
 
 def _gib(size: int) -> str:

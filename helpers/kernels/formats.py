@@ -105,7 +105,7 @@ def unpack_words(
     for halving in tl.static_range(4):
         if 16 >> halving >= BITS:
             fields = tl.interleave(fields, fields >> (16 >> halving))
-    return tl.trans(fields) & ((1 << BITS) - 1)
+    return tl.trans(fields) & (2**BITS - 1)
 
 
 @triton.jit

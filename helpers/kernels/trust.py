@@ -1,16 +1,16 @@
 """When the kernels may be used. A kernel has to agree with its twin in torch on the user's own card first."""
 
-import logging
 import os
 from collections.abc import Callable, Iterable
-from functools import cache
 from importlib.util import find_spec
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from packaging.version import Version
 from torch import Tensor
 
-from helpers.errors import UsageError
+from helpers.errors import UsageError, warn_once
 from helpers.loading.devices import dtype_name
 
 OPS_NAMES = ("torch", "native", "triton")
@@ -37,7 +37,7 @@ def forced_ops() -> str | None:
 def can_use_kernels(device: torch.device, dtype: torch.dtype, compare: Compare) -> bool:
     """Decide whether to run on Triton's kernels. If they are wanted and don't work, say why, once."""
     forced = forced_ops()
-    is_wanted = forced == "triton" if forced else device.type == "cuda"
+    is_wanted = forced == "triton" if forced else _is_default(device)
     if not is_wanted:
         return False
     fault = find_fault(device, dtype, compare)
@@ -81,22 +81,23 @@ def on_device(device: torch.device) -> torch.cuda.device:
     return torch.cuda.device(device if device.type == "cuda" else -1)
 
 
-@cache
-def warn_once(message: str) -> None:
-    logging.getLogger(__name__).warning(message)
+def _is_default(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def _obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     """Find what is known not to work. On a card that it has no code for, the compiler can end the process."""
     if find_spec("triton") is None:
         return "Triton is not installed; run `pip install triton` on Linux, or `pip install triton-windows`."
-    import triton.language as tl
+    import triton
     from triton.runtime import JITFunction
 
-    is_interpreted = not isinstance(tl.sum, JITFunction)  # Triton chose between the two as it was imported.
+    is_interpreted = not isinstance(triton.language.sum, JITFunction)  # Triton chose as it was imported.
     if is_interpreted != (device.type == "cpu") or device.type not in ("cpu", "cuda"):
         return "The kernels run on CUDA with TRITON_INTERPRET unset, or on a CPU if Python starts with it set to 1."
     if is_interpreted:
+        if Version(triton.__version__) < Version("3.7") and Version(np.__version__) >= Version("2.4"):
+            return "The interpreter of Triton 3.6 fails with NumPy 2.4; install Triton 3.7, or an older NumPy."
         return "Triton's interpreter can't multiply bfloat16; use float32." if dtype == torch.bfloat16 else None
     capability = torch.cuda.get_device_capability(device)
     if capability < (7, 5):

@@ -1,11 +1,8 @@
 """Device and dtype are chosen here and nowhere else."""
 
-import logging
-from functools import cache
-
 import torch
 
-from helpers.errors import UsageError
+from helpers.errors import UsageError, warn_once
 from helpers.loading.gpus import gpu_problem, usable_gpus, visible_gpus
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -42,13 +39,8 @@ def _default_device() -> torch.device:
         chosen = torch.device("mps" if torch.backends.mps.is_available() else "cpu")
     for gpu in visible_gpus():
         if problem := gpu_problem(gpu):
-            _say_once(f"Running on {chosen}, without GPU {gpu}: {problem}")
+            warn_once(f"Running on {chosen}, without GPU {gpu}: {problem}")
     return chosen
-
-
-@cache
-def _say_once(message: str) -> None:
-    logging.getLogger(__name__).warning(message)
 
 
 def pick_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype:

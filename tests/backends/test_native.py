@@ -9,7 +9,8 @@ import torch
 import helpers
 from helpers.backends.fast.backend import FastBackend
 from helpers.backends.fast.batch import Chunk, make_batch
-from helpers.backends.fast.model import Layer
+from helpers.backends.fast.fused import NativeModel
+from helpers.backends.fast.model import Model
 from helpers.backends.fast.ops import build, choosing, native
 from helpers.backends.fast.ops.torch_ops import TorchOps
 from helpers.quant import w8
@@ -121,9 +122,9 @@ def test_logits_match_transformers(name, fused):
     model = variant(name).bfloat16()
     backend = fast(model)
     assert backend.model.head.weight.dtype == torch.bfloat16
-    assert backend.model.run_layer is not Layer.forward
+    assert isinstance(backend.model, NativeModel)
     if not fused:
-        backend.model.run_layer = Layer.forward
+        backend.step = Model(backend.model.config, backend.model.weights, backend.model.ops, torch.float32)
     reference = variant(name)
     reference.load_state_dict(model.state_dict())
     assert_rows_come_and_go(backend, reference)

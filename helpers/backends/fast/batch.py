@@ -10,6 +10,7 @@ from torch import Tensor
 
 from helpers.axes import Int
 from helpers.backends.fast.blocks import blocks_needed, slot_of
+from helpers.decoding.transfers import to_device
 
 MAX_STEP_TOKENS = 512
 """Longer input takes several steps, which bounds the memory of a step."""
@@ -53,8 +54,7 @@ class Batch(NamedTuple):
     def to(self, device: torch.device) -> "Batch":
         if device.type == "cpu":
             return self
-        is_cuda = device.type == "cuda"
-        return unflatten(flatten(self, pin=is_cuda).to(device, non_blocking=is_cuda), shapes_of(self))
+        return unflatten(to_device(flatten(self), device), shapes_of(self))
 
 
 Shapes = dict[str, tuple[int, ...]]
@@ -71,14 +71,14 @@ def flat_sizes(shapes: Shapes) -> list[int]:
     return [math.prod(shape) + math.prod(shape) % 2 for shape in shapes.values()]
 
 
-def flatten(batch: Batch, pin: bool) -> Int[Tensor, " size"]:
-    """Put a batch into one tensor, so that it takes one copy. A copy from pinned memory doesn't block the host.
+def flatten(batch: Batch) -> Int[Tensor, " size"]:
+    """Put a batch into one tensor, so that it takes one copy.
 
     The tables are stored column by column. Narrow tables are then a valid start of a buffer made for wide ones.
     """
     shapes = shapes_of(batch)
     sizes = flat_sizes(shapes)
-    flat = torch.zeros(sum(sizes), dtype=torch.int64, pin_memory=pin)
+    flat = torch.zeros(sum(sizes), dtype=torch.int64)
     by_columns = batch._replace(tables=batch.tables.T)
     for name, part in zip(shapes, flat.split(sizes), strict=True):
         tensor = getattr(by_columns, name)

@@ -4,7 +4,9 @@ A CUDA graph fixes every shape and address. So the number of tokens is rounded u
 copied into a fixed buffer, and each KV pool has its own graphs. Lesson 15 builds these parts.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +25,7 @@ from helpers.backends.fast.batch import (
     unflatten,
 )
 from helpers.backends.fast.kv import LayerPool, Pool
-from helpers.kernels.trust import warn_once
+from helpers.errors import warn_once
 from helpers.loading.failures import first_line
 from helpers.quant.damage import relative_error
 
@@ -62,6 +64,17 @@ def bucketed_batch(chunks: Sequence[Chunk], spare_block: int, num_blocks: int) -
     )
 
 
+@contextmanager
+def recording(graph: torch.cuda.CUDAGraph, memory_pool: Any, stream: torch.cuda.Stream) -> Iterator[None]:
+    with (
+        torch.cuda.stream(stream),  # If recording fails, `torch.cuda.graph` does not switch back from the stream.
+        torch.inference_mode(False),  # torch's own recording state is also updated by graphs that are not ours.
+        torch.cuda.graph(graph, memory_pool, stream, capture_error_mode="thread_local"),
+        torch.inference_mode(),
+    ):
+        yield
+
+
 class CudaGraph:
     """One bucket's step, with the buffer that it reads and the logits that it writes."""
 
@@ -72,8 +85,9 @@ class CudaGraph:
 
     def load(self, batch: Batch) -> None:
         """Make the step's one copy to the device. Tables that are narrower than the buffer's fill only its start."""
-        flat = flatten(batch, pin=self.buffer.is_cuda)
-        self.buffer[: len(flat)].copy_(flat, non_blocking=True)
+        flat = flatten(batch)
+        pinned = flat.pin_memory() if self.buffer.is_cuda else flat  # The host need not wait for such a copy.
+        self.buffer[: len(flat)].copy_(pinned, non_blocking=True)
 
     def run(self) -> Float[Tensor, "logits vocab"]:
         if self.graph is None:
@@ -98,7 +112,7 @@ class CudaGraph:
 
         graph = torch.cuda.CUDAGraph()
         try:
-            with torch.cuda.graph(graph, memory_pool, self.stream, capture_error_mode="thread_local"):
+            with recording(graph, memory_pool, self.stream):
                 self.logits = self.run_eagerly()
             graph.replay()
         except torch.OutOfMemoryError:

@@ -10,6 +10,7 @@ from helpers.axes import Float
 from helpers.backends.fast.blocks import BLOCK_SIZE
 from helpers.backends.fast.config import ModelConfig
 from helpers.backends.fast.prefix_cache import PrefixCachingAllocator
+from helpers.decoding.transfers import to_device
 
 LayerPool = Float[Tensor, "2 kv_head slot head_dim"]
 """One layer's keys, and then its values."""
@@ -47,7 +48,7 @@ class Pool:
         self.blocks.index_fill_(3, self._index(blocks), 0)
 
     def _index(self, blocks: list[int]) -> Tensor:
-        return torch.tensor(blocks, dtype=torch.int64).to(self.blocks.device, non_blocking=self.blocks.is_cuda)
+        return to_device(torch.tensor(blocks, dtype=torch.int64), self.blocks.device)
 
 
 class KVStore:

@@ -9,8 +9,8 @@ from helpers.backends.fast.ops.build import build_library
 from helpers.backends.fast.ops.comparing import Format, Workload, compare_ops
 from helpers.backends.fast.ops.native import NativeOps
 from helpers.backends.fast.ops.torch_ops import TorchOps
-from helpers.errors import UsageError
-from helpers.kernels.trust import can_use_kernels, forced_ops, warn_once
+from helpers.errors import UsageError, warn_once
+from helpers.kernels.trust import can_use_kernels, forced_ops
 
 
 def pick_ops_for(workload: Workload, device: torch.device, dtype: torch.dtype) -> TorchOps:
