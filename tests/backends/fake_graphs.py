@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-WAITS = ("_local_scalar_dense", "nonzero", "equal", "lift_fresh")  # The last is torch.tensor(...), which is a copy.
+WAITS = ("item", "is_nonzero", "nonzero", "equal", "lift_fresh")  # The last is torch.tensor(...), which is a copy.
 
 
 class FakeGraph(TorchDispatchMode):
@@ -35,6 +35,11 @@ class FakeGraph(TorchDispatchMode):
 
     def pool(self):
         return self.memory_pool
+
+
+class FakeStream:
+    def wait_stream(self, other):
+        assert isinstance(other, FakeStream)
 
 
 def repeat(call, recorded):
@@ -70,7 +75,7 @@ def fake_graphs():
         torch.cuda,
         CUDAGraph=FakeGraph,
         graph=capture,
-        Stream=lambda: mock.Mock(spec=["wait_stream"]),
-        current_stream=lambda: mock.Mock(spec=["wait_stream"]),
+        Stream=FakeStream,
+        current_stream=FakeStream,
         stream=nullcontext,
     )

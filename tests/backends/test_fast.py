@@ -86,7 +86,7 @@ def test_bad_feeds_are_refused(feeds, last, message):
         ("gemma3_text", {"use_bidirectional_attention": True}, None, "bidirectional"),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, None, "soft-capped"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, None, "dynamic"),
-        ("llama", {}, "nf4", "w8"),
+        ("llama", {}, "int8", "w8"),
     ],
 )
 def test_other_models_are_refused_by_name(architecture, settings, quant, message):

@@ -143,7 +143,7 @@ class Copies(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, arguments=(), options=None):
         result = op(*arguments, **options or {})
-        if op in (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default):
+        if op.overloadpacket.__name__ in ("to", "_to_copy", "copy_"):
             source = [argument for argument in arguments if isinstance(argument, torch.Tensor)][-1]
             self.count += source.is_cpu and result.is_meta
         return result

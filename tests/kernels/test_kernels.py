@@ -47,9 +47,9 @@ def poison(tensor):
     return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
 
 
-def assert_close(actual, expected, dtype):
+def assert_close(actual, expected, dtype, min_size=1e-3):
     assert actual.dtype == dtype
-    atol = TOLERANCES[dtype] * max(expected.abs().max().item(), 1e-3)
+    atol = TOLERANCES[dtype] * max(expected.abs().max().item(), min_size)
     torch.testing.assert_close(actual.double(), expected, atol=atol, rtol=0)
 
 
@@ -166,7 +166,8 @@ def test_packed_products(kinds, seed, dtype, rows, inputs, outputs, data):
     matrix, weights = random_matrix(data.draw(st.sampled_from(kinds)), inputs, outputs)
     x, bias = torch.randn(rows, inputs).to(dtype), torch.randn(outputs).to(dtype) if seed % 2 else None
     expected = x.double() @ weights + (0 if bias is None else bias.double())
-    assert_close(packed_linear(x, matrix, bias, outputs), expected, dtype)
+    typical_size = (x.double().square() @ weights.square()).sqrt().max().item()  # A sum may cancel to nearly 0.
+    assert_close(packed_linear(x, matrix, bias, outputs), expected, dtype, typical_size)
 
 
 @pytest.mark.parametrize(("rows", "inputs"), [(1, 1300), (3, 1700)])
