@@ -40,7 +40,8 @@ def pytest_runtest_setup(item):
         return
     if not item.config.option.rehearse:
         pytest.skip("needs a CUDA device")
-    if "device" not in item.fixturenames:
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if "device" not in item.fixturenames or parameters.get("device") == "cuda":
         pytest.skip("needs CUDA itself, and so can't be rehearsed")
 
 

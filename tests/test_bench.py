@@ -62,6 +62,7 @@ def test_ratios_and_the_share_of_the_limit():
     ("options", "message"),
     [
         (["--only", "decodes"], "decode, batch"),
+        (["--only", "gpu", "--device", "cpu", "--quick"], "needs a CUDA GPU"),
         (["--against", "no-such-folder"], "top folder of another checkout"),
         ([*AGAINST_ITSELF, "--only", "memory"], "draft, startup"),
         ([*AGAINST_ITSELF, "--contender", "transformers"], "helpers, fast"),
@@ -145,10 +146,12 @@ def test_every_section_runs_offline_on_random_weights(tmp_path, capsys, monkeypa
     monkeypatch.setattr(report.memory, "in_fresh_process", lambda function, *args: function(*args))  # Saves a minute.
     monkeypatch.setattr(report.memory, "_import_all", lambda _: None)
     options = ["--model", "random:tiny", "--quick", "--repeats", "1", "--contender", "fast", "--contender", "package"]
+    options += ["--device", "cpu"]
     result = CliRunner().invoke(app, ["bench", *options, "--json", "--plot", str(tmp_path / "speed.png")])
     assert result.exit_code == 0, result.exception
     found = json.loads(result.stdout)
-    assert list(found["sections"]) == ["machine", *report.SECTIONS]
+    assert list(found["sections"]) == ["machine", *report.SECTIONS[:-1]]
+    assert "left out: The gpu section needs a CUDA GPU" in result.stderr
     assert {row["contender"] for row in found["sections"]["decode"]} == {"transformers", "fast"}
     assert "left out: needs a real checkpoint" in result.stderr
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")

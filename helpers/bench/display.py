@@ -10,8 +10,14 @@ from rich.table import Table
 from helpers.bench import decoding
 
 
-def show(report: dict[str, Any]) -> None:
-    console = _print_heading(report)
+def show(report: dict[str, Any], console: Console | None = None) -> None:
+    console = _print_heading(report, console)
+    if "gpu" in report:
+        title = f"The gpu section ran {report['gpu']['model']}. The aims are for Llama-3.1-8B's shape on an H100."
+        table = Table("", "found", "aim", "verdict", title=title, title_justify="left")
+        for aim in report["gpu"]["aims"]:
+            table.add_row(*aim.values())
+        console.print(table)
     for section, rows in report["sections"].items():
         table = Table("", "median", "range", "compared", title=section, title_justify="left")
         for quantity, group in groupby(rows, key=lambda row: row["quantity"]):
@@ -21,9 +27,12 @@ def show(report: dict[str, Any]) -> None:
                 low, high = min(row["samples"]), max(row["samples"])
                 notes = [f"{ratio:.2f}x {peer}" for peer, ratio in row["ratios"].items()]
                 notes += [f"{row['share_of_limit']:.0%} of the limit"] if "share_of_limit" in row else []
+                notes += [f"on {row['ops']}"] if row["ops"] else []
                 spread = f"{_number(low)} to {_number(high)}" if low < high else ""
                 median = f"{_number(row['median'])} {row['unit']}"
-                table.add_row(f"  {row['contender']}", median, spread, "\n".join(notes))
+                table.add_row(
+                    f"  {row['contender']}", median, spread, ("\n" if console.width < 120 else ", ").join(notes)
+                )
         console.print(table)
 
 
@@ -43,8 +52,8 @@ def show_paired(report: dict[str, Any]) -> None:
         console.print(f"{contender} was left out. {reason}")
 
 
-def _print_heading(report: dict[str, Any]) -> Console:
-    console = Console(markup=False, highlight=False)
+def _print_heading(report: dict[str, Any], console: Console | None = None) -> Console:
+    console = console or Console(markup=False, highlight=False)
     machine = [f"{key} {value}" for key, value in report["machine"].items()]
     console.print(", ".join([report["model"], *machine]))
     return console

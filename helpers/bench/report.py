@@ -1,15 +1,20 @@
 """Running the sections, and comparing each figure with its peers."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from helpers.bench import batching, caching, contenders, decoding, drafting, families, latency, machine, memory
+from helpers.bench.gpu import aims
+from helpers.bench.gpu import section as gpu_section
+from helpers.bench.gpu.workload import Workload
 from helpers.bench.subject import Subject
 from helpers.bench.timing import Figure, progress, time_on
 from helpers.errors import UsageError
 
-SECTIONS = ("decode", "batch", "cache", "queue", "draft", "families", "memory", "latency")
+SECTIONS = ("decode", "batch", "cache", "queue", "draft", "families", "memory", "latency", "gpu")
+SECONDS = {"s": 1, "µs": 1e-6}
+"""The units of time."""
 
 
 def run(subject: Subject, sections: Sequence[str], names: Sequence[str], draft_model: str | None) -> dict[str, Any]:
@@ -33,12 +38,23 @@ def run(subject: Subject, sections: Sequence[str], names: Sequence[str], draft_m
     for section in sections or SECTIONS:
         progress(f"== {section}")
         try:
-            report["sections"][section] = compare(list(measures[section]()), bandwidth.median)
+            if section == "gpu":
+                workload = replace(Workload.fitting(subject.device), repeats=subject.repeats)
+                add_gpu_section(report, list(gpu_section.measure(workload)), workload)
+            else:
+                report["sections"][section] = compare(list(measures[section]()), bandwidth.median)
         except UsageError as error:
             if sections or section == SECTIONS[0]:  # If the first section fails, the model itself can't be loaded.
                 raise
             progress(f"left out: {error}")
     return report
+
+
+def add_gpu_section(report: dict[str, Any], figures: list[Figure], workload: Workload) -> None:
+    """This section has its own model and its own readings of the bandwidth, and some of its figures have aims."""
+    bandwidth = max((figure.median for figure in figures if figure.unit == "GB/s"), default=None)
+    rows = report["sections"]["gpu"] = compare(figures, bandwidth)
+    report["gpu"] = {"model": workload.describe(), "aims": aims.judge(rows, workload, report["machine"]["device"])}
 
 
 def require_known(flag: str, asked: Sequence[str], known: Sequence[str]) -> None:
@@ -47,7 +63,7 @@ def require_known(flag: str, asked: Sequence[str], known: Sequence[str]) -> None
             raise UsageError(f"{flag} has no {name!r}; choose from: {', '.join(known)}.")
 
 
-def compare(figures: list[Figure], bandwidth: float) -> list[dict[str, Any]]:
+def compare(figures: list[Figure], bandwidth: float | None) -> list[dict[str, Any]]:
     """Group figures by quantity, and give each its ratios to its peers. For a time, a ratio above 1 means sooner."""
     medians = {(figure.contender, figure.quantity): figure.median for figure in figures}
     order = list(dict.fromkeys(figure.quantity for figure in figures))
@@ -58,9 +74,12 @@ def compare(figures: list[Figure], bandwidth: float) -> list[dict[str, Any]]:
         del row["peer"]
         for peer in peers:
             if peer and peer != figure.contender and (theirs := medians.get((peer, figure.quantity))):
-                row["ratios"][peer] = theirs / figure.median if figure.unit == "s" else figure.median / theirs
+                row["ratios"][peer] = theirs / figure.median if figure.unit in SECONDS else figure.median / theirs
+        least_bytes = figure.least_bytes
         if figure.quantity == decoding.DECODE:
-            gigabytes_per_token = medians[figure.contender, decoding.WEIGHTS] / 1e3
-            row["share_of_limit"] = figure.median * gigabytes_per_token / bandwidth
+            least_bytes = medians[figure.contender, decoding.WEIGHTS] * 1e6
+        if least_bytes and bandwidth:
+            per_second = 1 / (figure.median * SECONDS[figure.unit]) if figure.unit in SECONDS else figure.median
+            row["share_of_limit"] = per_second * least_bytes / 1e9 / bandwidth
         rows.append(row)
     return rows

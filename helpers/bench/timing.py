@@ -27,6 +27,10 @@ class Figure:
     samples: Sequence[float]
     peer: str | None = None
     """The contender that this one is compared with."""
+    least_bytes: float | None = None
+    """What must be read from memory for one token, or for one call of a kernel."""
+    ops: str | None = None
+    """Which of the fast decoder's ops really ran."""
     median: float = field(init=False)
 
     def __post_init__(self) -> None:

@@ -50,7 +50,7 @@ def bench(
     model: Annotated[str | None, typer.Option(help="A Hub name, a folder, or random:llama-3.1-8b.")] = None,
     only: Annotated[
         list[str] | None,
-        typer.Option(help="decode, batch, cache, queue, draft, families, memory or latency. Repeatable."),
+        typer.Option(help="decode, batch, cache, queue, draft, families, memory, latency or gpu. Repeatable."),
     ] = None,
     contender: Annotated[list[str] | None, typer.Option(help="Who takes part in decode. Repeatable.")] = None,
     draft: Annotated[str | None, typer.Option(help="A smaller model, to measure as a draft.")] = None,

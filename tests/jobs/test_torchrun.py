@@ -116,10 +116,10 @@ def test_nodes_that_disagree_are_refused(torchrun, source, out):
 
 
 @pytest.mark.gpu
-def test_a_process_on_each_gpu(torchrun, model, source, out):
+def test_a_process_on_each_gpu(torchrun, model, source, out, device):
     prompts = ["Hi", [user("Who are you?")], "Rome"] * 20
     write_rows(source, as_rows(prompts))
-    with torchrun(standalone(torch.cuda.device_count()), device="cuda", dtype="float32") as job:
+    with torchrun(standalone(torch.cuda.device_count() or 1), device=device.type, dtype="float32") as job:
         status, printed = finish(job)
     assert status == 0, printed
-    assert read_rows(out) == expected_rows(helpers.load(model, device="cuda", dtype="float32"), prompts, **SETTINGS)
+    assert read_rows(out) == expected_rows(helpers.load(model, device=device, dtype="float32"), prompts, **SETTINGS)

@@ -85,7 +85,8 @@ def test_the_real_model_shrinks_and_still_answers(quant, most_damage):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("quant", ["nf4", "int8"])
-def test_cuda_agrees_with_the_cpu(quant, tmp_path):
+def test_cuda_agrees_with_the_cpu(quant, tmp_path, device):
+    pytest.importorskip("bitsandbytes")
     base = save_tiny(tmp_path, **WIDE)
-    cpu, cuda = (helpers.load(base, quant=quant, device=device).as_transformers() for device in ("cpu", "cuda"))
+    cpu, cuda = (helpers.load(base, quant=quant, device=each).as_transformers() for each in ("cpu", device))
     assert mean_kl(logits(cpu), logits(cuda)) < 0.1
