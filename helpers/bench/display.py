@@ -12,6 +12,7 @@ from helpers.bench import decoding
 
 def show(report: dict[str, Any], console: Console | None = None) -> None:
     console = _print_heading(report, console)
+    separator = ", " if console.width >= 160 else "\n"
     if "gpu" in report:
         title = f"The gpu section ran {report['gpu']['model']}. The aims are for Llama-3.1-8B's shape on an H100."
         table = Table("", "found", "aim", "verdict", title=title, title_justify="left")
@@ -30,9 +31,7 @@ def show(report: dict[str, Any], console: Console | None = None) -> None:
                 notes += [f"on {row['ops']}"] if row["ops"] else []
                 spread = f"{_number(low)} to {_number(high)}" if low < high else ""
                 median = f"{_number(row['median'])} {row['unit']}"
-                table.add_row(
-                    f"  {row['contender']}", median, spread, ("\n" if console.width < 120 else ", ").join(notes)
-                )
+                table.add_row(f"  {row['contender']}", median, spread, separator.join(notes))
         console.print(table)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from helpers.bench import batching, caching, contenders, decoding, drafting, families, latency, machine, memory
 from helpers.bench.gpu import aims
 from helpers.bench.gpu import section as gpu_section
-from helpers.bench.gpu.workload import Workload
+from helpers.bench.gpu.workload import MAX_REPEATS, Workload
 from helpers.bench.subject import Subject
 from helpers.bench.timing import Figure, progress, time_on
 from helpers.errors import UsageError
@@ -39,7 +39,7 @@ def run(subject: Subject, sections: Sequence[str], names: Sequence[str], draft_m
         progress(f"== {section}")
         try:
             if section == "gpu":
-                workload = replace(Workload.fitting(subject.device), repeats=subject.repeats)
+                workload = replace(Workload.fitting(subject.device), repeats=min(subject.repeats, MAX_REPEATS))
                 add_gpu_section(report, list(gpu_section.measure(workload)), workload)
             else:
                 report["sections"][section] = compare(list(measures[section]()), bandwidth.median)

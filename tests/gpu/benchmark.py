@@ -17,7 +17,7 @@ def workload_on(device):
     """A rehearsal takes float16, as a T4 does, because Triton's interpreter can't multiply bfloat16."""
     if device.type == "cuda":
         return Workload.fitting(device)
-    return Workload("a tiny model", REHEARSAL_SIZES, device, torch.float16, context=24, many_rows=3, steps=1, repeats=2)
+    return Workload("a tiny model", REHEARSAL_SIZES, device, torch.float16, context=3, many_rows=2, steps=1, repeats=1)
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """Running a part in processes of its own, so that a crash, a hang or a broken CUDA context costs only one test."""
 
+import signal
 import subprocess
 import sys
 import time
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+from pytest import ExitCode
 
 from tests.gpu.records import NOT_RUN, RUNNING, Record, read_records
 
@@ -47,14 +49,16 @@ def keep_working(part, folder, deadline, worker):
         printed = log.read_text(errors="replace")
         tried = [record for record in tried_by(worker, folder) if record not in tried_before]
         unfinished = [record for record in tried if record.outcome == RUNNING]
-        if not tried and status not in (0, 1):  # pytest's statuses for tests that passed, and tests that failed.
+        ended_normally = status in (ExitCode.OK, ExitCode.TESTS_FAILED) and read_records(folder)
+        if not tried and not ended_normally:
             unfinished = [Record(f"{part.name}: starting pytest", worker=worker)]
         for record in unfinished:
             record.outcome = "timed out" if status is None or "Timeout (" in printed else "crashed"
             ending = "The part's time ran out." if status is None else f"The process ended with status {status}."
             record.details = f"{ending}\n{shortened(printed)}"
             record.save(folder)
-        if not tried or all(record.outcome != NOT_RUN for record in read_records(folder)):
+        got_ctrl_c = status in (ExitCode.INTERRUPTED, -signal.SIGINT)
+        if got_ctrl_c or not tried or all(record.outcome != NOT_RUN for record in read_records(folder)):
             return
 
 

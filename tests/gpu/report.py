@@ -64,7 +64,7 @@ class Report:
             for aim in results["gpu"]["aims"]:
                 aim["verdict"] += f" ({REHEARSAL})"
         text = io.StringIO()
-        display.show(results, Console(file=text, width=200, markup=False, highlight=False, color_system=None))
+        display.show(results, Console(file=text, width=240, markup=False, highlight=False, color_system=None))
         return text.getvalue()
 
 

@@ -12,16 +12,15 @@ from tests.gpu.report import Report
 TEST_WORKERS = min(max((os.cpu_count() or 1) // 4, 1), 4)
 
 
-def benchmark(group):
-    return ["tests/gpu/benchmark.py", "-k", f"{group}:"]
+def benchmark(*groups):
+    return ["tests/gpu/benchmark.py", "-k", " or ".join(f"{group}:" for group in groups)]
 
 
 PARTS = [
     Part("tests", ["tests"], seconds=180, test_seconds=150, workers=TEST_WORKERS),
     Part("decoding", benchmark("decode"), seconds=160, test_seconds=80),
     Part("race of single kernels", benchmark("race"), seconds=90, test_seconds=50),
-    Part("profiles", benchmark("profile"), seconds=80, test_seconds=50),
-    Part("decoding on torch's ops", benchmark("twins"), seconds=70, test_seconds=60),
+    Part("decoding on torch's ops, and profiles", benchmark("twins", "profile"), seconds=150, test_seconds=60),
 ]
 
 

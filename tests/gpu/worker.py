@@ -50,9 +50,9 @@ class Worker:
         record.outcome = RUNNING
         record.save(self.folder)
         record.outcome = "passed"
-        # This watchdog needs no GIL, so it also ends a process that is waiting for a kernel.
-        faulthandler.dump_traceback_later(self.test_seconds, exit=True, file=self.log)
+        self.start_watchdog()
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+        self.start_watchdog()  # pytest stops the watchdog when a test fails.
         damage = self.probe_device()
         faulthandler.cancel_dump_traceback_later()
         if damage:
@@ -60,6 +60,10 @@ class Worker:
             record.details += f"\nAfter this test, the device no longer worked in its process.\n{damage}"
         record.save(self.folder)
         return not damage
+
+    def start_watchdog(self):
+        """This watchdog needs no GIL, so it also ends a process that is waiting for a kernel."""
+        faulthandler.dump_traceback_later(self.test_seconds, exit=True, file=self.log)
 
     def pytest_runtest_logreport(self, report):
         """pytest calls this after a test's setup, its body and its teardown."""

@@ -11,6 +11,7 @@ FLUSH_BYTES = 2**29
 """Several times the largest L2 cache."""
 
 
+@torch.inference_mode()
 def graph_seconds(action: Callable[[], object], workload: Workload) -> list[float]:
     """Time replays of a CUDA graph of `action`, so that no launch counts. Each replay starts on a cold L2 cache."""
     action()  # Compiling can't be recorded.

@@ -1,9 +1,10 @@
 """Decode steps of the real engine, with scheduling and sampling but with no prefill, and where a step's time goes."""
 
 import random
+import time
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
+from itertools import pairwise
 from typing import Any, NoReturn
 
 import torch
@@ -28,12 +29,11 @@ class SteadyEngine(Engine):
 
     def __init__(self, backend: FastBackend, rows: int, workload: Workload) -> None:
         self.rows = rows
-        timed_steps = workload.repeats * workload.steps
-        prompt_length = workload.context - timed_steps // 2 - workload.steps
-        new_tokens = workload.steps + timed_steps + 2  # The prefill makes one token, and no row may finish.
+        prompt_length = workload.prompt_length
+        new_tokens = workload.steps + workload.timed_steps + 2  # The prefill makes one token, and no row may finish.
         backend.cache_tokens = rows * (prompt_length + new_tokens + BLOCK_SIZE)
         super().__init__(backend, batch_size=rows, token_budget=rows * prompt_length)
-        for prompt in random_prompts(rows, prompt_length, workload):
+        for prompt in random_prompts(rows, workload):
             self.add(Request(prompt, new_tokens))
         self.decode(1 + workload.steps)
 
@@ -50,10 +50,10 @@ class SteadyEngine(Engine):
         raise error  # The engine would go on with a smaller batch, and that batch must not be timed.
 
 
-def random_prompts(rows: int, length: int, workload: Workload) -> list[list[int]]:
+def random_prompts(rows: int, workload: Workload) -> list[list[int]]:
     """The prompts differ, since rows that shared their blocks would read less memory."""
     rng = random.Random(0)
-    return [rng.choices(range(workload.sizes.vocab_size), k=length) for _ in range(rows)]
+    return [rng.choices(range(workload.sizes.vocab_size), k=workload.prompt_length) for _ in range(rows)]
 
 
 def speed(contender: str, rows: int, workload: Workload) -> Iterator[Figure]:
@@ -65,13 +65,25 @@ def speed(contender: str, rows: int, workload: Workload) -> Iterator[Figure]:
     yield Figure(contender, workload.title(rows), "tok/s", samples, peer, bytes_per_token, what_ran(contender, backend))
 
 
+class TokenTimes(list[float]):
+    """A streamer for transformers' `generate`, which notes when each token arrives."""
+
+    def put(self, _tokens: Any) -> None:
+        self.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
 def baseline_speed(workload: Workload) -> Iterator[Figure]:
-    """Time transformers' `generate` on one row, minus a call that makes only the first token."""
+    """Time the same steps in transformers' `generate`, on one row."""
     model = random_model(workload.sizes, workload.device, workload.dtype)
-    steps = 2 * workload.steps
-    generate = partial(transformers_generate, model, random_prompts(1, workload.context - steps // 2, workload))
-    generate(1 + steps)  # cuDNN's attention makes a plan for each new length.
-    samples = [steps / (seconds(generate, 1 + steps) - seconds(generate, 1)) for _ in range(workload.repeats)]
+    prompts = random_prompts(1, workload)
+    for _ in range(2):  # Only the second call counts, since cuDNN's attention makes a plan for each new length.
+        times = TokenTimes()
+        transformers_generate(model, prompts, 1 + workload.steps + workload.timed_steps, streamer=times)
+    marks = times[-workload.timed_steps - 1 :: workload.steps]
+    samples = [workload.steps / (end - start) for start, end in pairwise(marks)]
     yield Figure(BASELINE, workload.title(1), "tok/s", samples)
 
 
@@ -92,7 +104,8 @@ def profile(contender: str, rows: int, workload: Workload) -> Iterator[Figure]:
     for label, group in groups.items():
         ops = what_ran(contender, backend) if group is names else None
         durations = [duration for name in group for duration in launches[name]]
-        yield Figure(f"{len(durations)} of {label[:70]}", title, "µs", [sum(durations)], ops=ops)
+        short_label = label.removeprefix("void ").replace("at::native::", "")[:90]
+        yield Figure(f"{short_label} ({len(durations)} launches)", title, "µs", [sum(durations)], ops=ops)
 
 
 def _launches(events: Any, device: torch.device) -> dict[str, list[float]]:

@@ -15,6 +15,7 @@ from helpers.backends.fast.batch import Chunk, make_batch
 from helpers.backends.fast.blocks import blocks_needed
 from helpers.backends.fast.kv import Pool
 from helpers.backends.fast.ops.torch_ops import TorchOps
+from helpers.backends.sdpa import safe_sdpa
 from helpers.bench.gpu.clock import graph_seconds
 from helpers.bench.gpu.contenders import DENSE, GPTQ, GROUP_SIZE, build, what_ran
 from helpers.bench.gpu.workload import Workload
@@ -31,7 +32,8 @@ def microseconds(calls: Sequence[Callable[[], object]], workload: Workload) -> l
         for call in calls:
             call()
 
-    return [1e6 * taken / len(calls) for taken in graph_seconds(call_each, workload)]
+    with safe_sdpa(workload.device):
+        return [1e6 * taken / len(calls) for taken in graph_seconds(call_each, workload)]
 
 
 @torch.inference_mode()
@@ -40,7 +42,7 @@ def products(contender: str, workload: Workload) -> Iterator[Figure]:
     backend: Any = build(contender, workload)
     model = backend.model
     matrices = {name: [getattr(layer, name) for layer in model.layers] for name in MATRICES}
-    if contender != GPTQ:
+    if contender == DENSE or not model.head.weight.is_floating_point():
         matrices["head"] = [model.head]
     for name, linears in matrices.items():
         outputs, inputs = model.config.linear_shape(name)

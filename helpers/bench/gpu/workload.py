@@ -11,6 +11,8 @@ from helpers.loading.devices import dtype_name, pick_dtype
 
 MODELS = ("random:llama-3.1-8b", "random:llama-3.2-1b")
 """The largest comes first."""
+MAX_REPEATS = 50
+"""The rows grow while they are timed. More samples would take them too far from `context`."""
 HEADROOM = 1.2
 """The factor on the weights and the KV cache that leaves room for activations, CUDA graphs and the driver."""
 
@@ -42,6 +44,15 @@ class Workload:
             f"The gpu section needs {workload.peak_bytes() / 1e9:.1f} GB of GPU memory, and {device} has "
             f"{memory / 1e9:.1f} GB; use --only decode with a small model."
         )
+
+    @property
+    def timed_steps(self) -> int:
+        return self.repeats * self.steps
+
+    @property
+    def prompt_length(self) -> int:
+        """One sample's worth of steps warms up before the timed steps."""
+        return self.context - self.timed_steps // 2 - self.steps
 
     @property
     def head_dim(self) -> int:
