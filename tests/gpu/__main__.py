@@ -13,6 +13,7 @@ started = time.monotonic()
 parser = argparse.ArgumentParser(prog="python -m tests.gpu", description=__doc__)
 parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="The folder for the report.")
 parser.add_argument("--rehearse", action="store_true", help="Run on the CPU, at tiny sizes, in Triton's interpreter.")
+parser.add_argument("--tests", metavar="EXPRESSION", default="", help="Run only the tests that match, as pytest -k.")
 parser.add_argument("--patience", metavar="FACTOR", type=float, default=1, help="Multiply every time limit by this.")
 options = parser.parse_args()
 if not 0 < options.patience <= 1000:
@@ -36,6 +37,7 @@ if not options.rehearse and not torch.cuda.is_available():
         2, f"torch {torch.__version__} finds no CUDA GPU here. Add --rehearse to run the same code on the CPU.\n"
     )
 
-from tests.gpu.running import PARTS, run  # noqa: E402
+from tests.gpu.running import plan, run  # noqa: E402
 
-sys.exit(run(PARTS, options.out, torch.device("cpu" if options.rehearse else "cuda"), started, options.patience))
+device = torch.device("cpu" if options.rehearse else "cuda")
+sys.exit(run(plan(options.tests), options.out, device, started, options.patience))

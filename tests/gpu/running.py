@@ -16,12 +16,14 @@ def benchmark(*groups):
     return ["tests/gpu/benchmark.py", "-k", " or ".join(f"{group}:" for group in groups)]
 
 
-PARTS = [
-    Part("tests", ["tests"], seconds=180, test_seconds=150, workers=TEST_WORKERS),
-    Part("decoding", benchmark("decode"), seconds=160, test_seconds=80),
-    Part("race of single kernels", benchmark("race"), seconds=90, test_seconds=50),
-    Part("decoding on torch's ops, and profiles", benchmark("twins", "profile"), seconds=150, test_seconds=60),
-]
+def plan(expression=""):
+    name = f"tests that match {expression!r}" if expression else "tests"
+    return [
+        Part(name, ["tests", "-k", expression], seconds=180, test_seconds=150, workers=TEST_WORKERS),
+        Part("decoding", benchmark("decode"), seconds=160, test_seconds=80),
+        Part("race of single kernels", benchmark("race"), seconds=90, test_seconds=50),
+        Part("decoding on torch's ops, and profiles", benchmark("twins", "profile"), seconds=150, test_seconds=60),
+    ]
 
 
 def run(parts, out, device, started, patience=1.0):

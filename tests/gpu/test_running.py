@@ -113,7 +113,7 @@ def test_workers_share_the_tests_and_stop_when_the_time_is_up(suite, tmp_path, m
 
 
 def test_the_time_limits_add_up_to_under_ten_minutes():
-    assert sum(part.seconds for part in running.PARTS) <= 585
+    assert sum(part.seconds for part in running.plan()) <= 585
 
 
 @slow
@@ -149,6 +149,7 @@ def test_a_rehearsal_passes_with_only_five_packages(tmp_path):
     python = python_with_only(["torch", "triton", "transformers", "peft", "pytest"], tmp_path / "venv")
     assert subprocess.run([python, "-c", "import hypothesis"], capture_output=True).returncode
     command = [python, "-m", "tests.gpu", "--out", tmp_path, "--rehearse", "--patience", "3"]
+    command += ["--tests", "not (gemma3 or w4_g32 or w8_g32)"]  # These slow cases only repeat others with new data.
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     report = (tmp_path / "report.md").read_text()
     assert result.returncode == 0, report + result.stderr

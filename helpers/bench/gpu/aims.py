@@ -38,7 +38,7 @@ def judge(rows: Sequence[dict[str, Any]], workload: Workload, device_name: str) 
         row = by_name.get((aim.contender, quantity), {"ratios": {}})
         found = row["ratios"].get(aim.peer) if aim.peer else row.get("share_of_limit")
         compared = [row, by_name.get((aim.peer, quantity), {})]
-        other_ops = {each.get("ops") for each in compared} - {TRITON_OPS, None}
+        other_ops = {each["ops"] for each in compared if each.get("ops")} - {TRITON_OPS}
         if found is None:
             verdict = "not measured"
         elif other_ops:

@@ -39,6 +39,7 @@ def bandwidth(workload: Workload) -> Iterator[Figure]:
     nbytes = min(workload.cache_bytes(workload.many_rows), 2 * 10**9)
     source = torch.rand(nbytes // 4, device=workload.device)
     target = torch.empty_like(source)
-    actions = {"read": (source.sum, nbytes), "copy, counting both ways": (lambda: target.copy_(source), 2 * nbytes)}
-    for name, (action, moved) in actions.items():
-        yield Figure(name, "bandwidth", "GB/s", [moved / taken / 1e9 for taken in graph_seconds(action, workload)])
+    reads = graph_seconds(source.sum, workload)
+    yield Figure("read", "bandwidth", "GB/s", [nbytes / taken / 1e9 for taken in reads])
+    copies = graph_seconds(lambda: target.copy_(source), workload)
+    yield Figure("copy, counting both ways", "bandwidth", "GB/s", [2 * nbytes / taken / 1e9 for taken in copies])
