@@ -12,6 +12,14 @@ from helpers.course.checking.report import NEVER_ENDS, own_words
 from helpers.course.kernels.language import tl
 from helpers.course.kernels.memory import Fault
 
+NOT_TRITON = (
+    "Only Triton's own functions and types work inside a kernel, and not those of `torch` or `math`. "
+    "Look for the same name in `tl`."
+)
+POINTER_METHOD = (
+    "In Triton, you add the offsets to the pointer: `tl.load(pointer + offsets, mask, other=0.0)` and "
+    "`tl.store(pointer + offsets, values, mask)`."
+)
 CAUSES = {
     r"must be a power of 2": (
         "The size of a tile must be a power of 2. Use the `tl.constexpr` size, and mask the offsets beyond the data."
@@ -34,16 +42,21 @@ CAUSES = {
         "A pointer is an address, and all that you can do with one is add whole numbers to it. "
         "To compute with the numbers that it points to, `tl.load` them first."
     ),
-    r"for \*\* or pow|__pow__": "Triton has no `**`. Write `x * x` for a square, and `tl.sqrt` for a root.",
+    r"for \*\* or pow|__pow__|no attribute '(?:pow|square)'": (
+        "Triton has no `**` and no `pow`. Write `x * x` for a square, and `tl.sqrt` for a root."
+    ),
+    r"no attribute '(float|half)'": "Triton has no `{0}`. Change a dtype with `.to`, as in `x.to(tl.float32)`.",
+    r"'tensor' object has no attribute '(dot|maximum|minimum|where|clamp)'": (
+        "In Triton, `{0}` is a function and not a method. Write `tl.{0}(...)`."
+    ),
     r"unexpected keyword argument '(dim|keepdims?)'": "Triton spells `dim` as `axis`, and `keepdim` as `keep_dims`.",
     r"for @|__matmul__": "Triton has no `@`. Use `tl.dot`, or multiply elementwise and take `tl.sum`.",
     r"must be Tensor, not tensor|invalid combination of arguments|must be real number, not tensor|'torch\.dtype'": (
-        "Only Triton's own functions and types work inside a kernel, and not those of `torch` or `math`. "
-        "Look for the same name in `tl`."
+        NOT_TRITON
     ),
     r"(?:'tensor' object|'triton.language') has no attribute '(\w+)'": (
         "Triton has no `{0}`. It has far fewer functions than torch: build this one from `tl.sum`, `tl.max`, "
-        "`tl.where` and arithmetic. `x.to(tl.float32)` changes a dtype."
+        "`tl.where` and arithmetic."
     ),
     r"Loop-carried variable (\w+)": (
         "`{0}` changes its shape or dtype inside the loop. A compiled variable keeps one of each, so start `{0}` with "
@@ -57,8 +70,8 @@ CAUSES = {
     ),
     r"Cannot access global variable (\w+)": "A compiled kernel can't read the notebook's `{0}`. Use its parameters.",
     r"name '(\w+)' is not defined|'(\w+) is not defined": (
-        "`{0}` has no value here. A kernel sees its parameters and its own variables. Once it is compiled, a variable "
-        "that is first set inside a loop or an `if` ends with that block."
+        "`{0}` has no value here. A kernel sees its parameters and its own variables, and not the notebook's. Once it "
+        "is compiled, a variable that is first set inside a loop or an `if` ends with that block."
     ),
     r"Input shapes should have": "On a GPU, `tl.dot` needs an inner size of 16 or more. Multiply and take `tl.sum`.",
 }
@@ -80,7 +93,9 @@ def explain_crash(error: BaseException, kernel: Any) -> list[str]:
         return [where, str(error) or NEVER_ENDS]
     names = [name for name in re.findall(r"\w+", line) if isinstance(frame.f_locals.get(name), tl.tensor)]
     values = {name: Words(_described(frame.f_locals[name])) for name in names}
-    return [where, "\n".join(table(list(values.items()))), _cause(str(error))]
+    lines_so_far = linecache.getlines(filename)[frame.f_code.co_firstlineno - 1 : number]
+    cause = _spelled_as_in_torch(lines_so_far) or _cause(str(error))
+    return [where, "\n".join(table(list(values.items()))), cause]
 
 
 def explain_refusal(error: BaseException, kernel: Any) -> list[str]:
@@ -99,6 +114,16 @@ def explain_refusal(error: BaseException, kernel: Any) -> list[str]:
     return [where, PRINT if line.startswith("print(") else _cause(said)]
 
 
+def _spelled_as_in_torch(lines: list[str]) -> str:
+    """Triton's errors don't name these slips. A torch tensor stops the kernel only at a later line, which uses it."""
+    code = [line.partition("#")[0] for line in lines]
+    if re.search(r"_ptr\.(load|store)\(", code[-1]):
+        return f"Likely: {POINTER_METHOD}"
+    call = re.search(r"(?<![\w.])(torch|F)\.\w+(?=\()", "".join(code))
+    call = call or re.search(r"(?<![\w.])math\.\w+(?=\()", code[-1])
+    return f"Likely: Your kernel calls `{call[0]}`. {NOT_TRITON}" if call else ""
+
+
 def _cause(said: str) -> str:
     for pattern, cause in CAUSES.items():
         if found := re.search(pattern, said):
@@ -107,6 +132,6 @@ def _cause(said: str) -> str:
 
 
 def _described(value: Any) -> str:
-    kind = "pointer" if value.dtype.is_ptr() else str(value.dtype)
+    kind = "pointer" if value.dtype.is_ptr() else "bool" if value.dtype.is_bool() else str(value.dtype)
     shape = [int(size) for size in value.shape]
     return f"a tile of {kind}, of shape {shape}" if shape else f"one {kind}"

@@ -22,6 +22,10 @@ from helpers.course.checking.endless import line_limit
 from helpers.course.kernels.memory import Access, Fault, Memory
 
 BUILDER: Any = interpreter.interpreter_builder
+RETURNS_NOTHING = (
+    "A kernel returns nothing, and Triton's compiler refuses one that does. Hand over each result with `tl.store`, and "
+    "take the `return` out."
+)
 
 
 class Interpreted:
@@ -57,14 +61,22 @@ class Interpreted:
             for program in product(*map(range, grid)):
                 memory.program = program
                 BUILDER.set_grid_idx(*program, *[0] * unused_axes)
-                self._function(**arguments)
+                if self._function(**arguments) is not None:
+                    raise Fault("value returned", RETURNS_NOTHING)
         memory.require_outputs()
 
 
 def _rewritten(function: Any) -> Any:
-    """The function as the interpreter runs it. Triton adds names to a function's globals, so it is given a copy."""
+    """The function as the interpreter runs it. Triton adds names to a function's globals, so it is given a copy.
+
+    A compiled kernel can't read the notebook's numbers, so an old `row` must not stand in for one that is never set.
+    """
     copy = FunctionType(function.__code__, dict(function.__globals__), argdefs=function.__defaults__)
-    return interpreter.FunctionRewriter(update_wrapper(copy, function)).rewrite_ast()
+    rewritten = interpreter.FunctionRewriter(update_wrapper(copy, function)).rewrite_ast()
+    for name, value in function.__globals__.items():
+        if isinstance(value, int | float | Tensor):
+            del copy.__globals__[name]
+    return rewritten
 
 
 @contextmanager
