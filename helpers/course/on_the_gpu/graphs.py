@@ -19,7 +19,6 @@ class Graph:
         self.replay, self.output = (_capture if is_on_gpu else _capture_on_cpu)(self._action)
 
 
-@torch.inference_mode()  # While the library's graphs are alive, torch refuses to capture in any other mode.
 def _capture(action: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())

@@ -2,12 +2,13 @@
 
 from copy import deepcopy
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
 from helpers.course.checks.on_the_gpu import reference
-from helpers.course.on_the_gpu.graphs import Graph
+from helpers.course.on_the_gpu.graphs import Graph, _capture
 from helpers.course.on_the_gpu.step import SLOTS_PER_TEXT, DecodeStep
 from helpers.course.on_the_gpu.traces import profiled_trace
 from helpers.course.tiny import tiny_model
@@ -42,6 +43,13 @@ def test_a_replay_sees_only_the_captured_addresses(where):
     factor[0], graph.inputs["x"] = 100, torch.zeros_like(numbers)
     graph.replay()
     assert graph.output.tolist() == [23, 25]
+
+
+def test_a_capture_begins_outside_inference_mode_as_the_librarys_does():
+    """All live graphs share one random state. If inference mode made that state, the library could not update it."""
+    with mock.patch("torch.cuda"):
+        _, is_in_inference_mode = _capture(torch.is_inference_mode_enabled)
+    assert not is_in_inference_mode
 
 
 @pytest.mark.gpu
