@@ -62,6 +62,7 @@ FINISH_TIME = Exercise(
         ([2.0, 2.0, 2.0], 10.0),
         ([25.0, 25.0], 10.0),
         ([25.0, 2.0, 2.0, 2.0], 10.0),
+        ([2.0, 25.0, 2.0], 10.0),
         ([1.5], 0.5),
     ],
     draw=lambda rng: (
@@ -107,14 +108,14 @@ KERNEL_BYTES = Exercise(
 
 # replay and run_in_bucket
 
-_VOCAB, _SPARE_SLOT = 10, 8
+_VOCAB, _OLD_SLOT, _SPARE_SLOT = 10, 7, 8
 
 
 class _Graph:
     """A step that keeps each token id in its slot of a cache. A token's "logits" are its id and its slot."""
 
-    def __init__(self, size: int, cache: Tensor, replayed: list[int]) -> None:
-        self.inputs = {"token_ids": torch.zeros(size, dtype=torch.long), "slots": torch.full([size], _SPARE_SLOT)}
+    def __init__(self, size: int, cache: Tensor, replayed: list[int], slot: int = _SPARE_SLOT) -> None:
+        self.inputs = {"token_ids": torch.zeros(size, dtype=torch.long), "slots": torch.full([size], slot)}
         self.output = torch.stack([*self.inputs.values()], dim=1).float()
         self._cache, self._replayed = cache, replayed
         # `detach` gives the same memory under a name that an answer can't rebind.
@@ -162,14 +163,14 @@ def _observe_bucket(
     answer: Callable[..., Any], sizes: list[int], token_ids: list[int], slots: list[int]
 ) -> dict[str, Any]:
     cache, replayed = _cache(), list[int]()
-    graphs = {size: _Graph(size, cache, replayed) for size in sizes}
+    graphs = {size: _Graph(size, cache, replayed, _OLD_SLOT) for size in sizes}
     logits = answer(graphs, torch.tensor(token_ids), torch.tensor(slots), _SPARE_SLOT)
     return {"logits": logits, "sizes replayed": replayed, "cache": cache[:_SPARE_SLOT]}
 
 
 def _draw_bucket(rng: random.Random) -> Case:
     sizes, count = [8, *rng.sample(range(1, 8), 3)], rng.randint(1, 6)
-    return rng.sample(sizes, 4), rng.sample(range(1, 9), count), rng.sample(range(1, _SPARE_SLOT), count)
+    return rng.sample(sizes, 4), rng.sample(range(1, 9), count), rng.sample(range(1, _OLD_SLOT), count)
 
 
 RUN_IN_BUCKET = Exercise(
@@ -183,7 +184,10 @@ RUN_IN_BUCKET = Exercise(
         "slots": slots,
         "spare_slot": _SPARE_SLOT,
     },
-    note=f"{_LOGITS} It keeps the id in that slot of a cache, whose slots all held 9.",
+    note=(
+        f"{_LOGITS} It keeps the id in that slot of a cache, whose slots all held 9. An earlier step left the id 0 and "
+        f"the slot {_OLD_SLOT} in the input buffers."
+    ),
     mistakes=mistakes.for_run_in_bucket,
     uses=["replay"],
 )

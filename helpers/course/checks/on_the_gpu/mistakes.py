@@ -32,6 +32,13 @@ def _all_busy(events: Events) -> tuple[float, float]:
     return right.gpu_times([event | {"cat": "kernel"} for event in events])
 
 
+@for_gpu_times("the CPU's wait counted as work")
+def _wait_is_busy(events: Events) -> tuple[float, float]:
+    """You count the `sync` event as the GPU's work. The CPU has more categories than "cpu_op", and only the events
+    whose "cat" is "kernel" ran on the GPU."""
+    return right.gpu_times([event if event["cat"] == "cpu_op" else event | {"cat": "kernel"} for event in events])
+
+
 @for_gpu_times("only the gaps between kernels")
 def _between_kernels(events: Events) -> tuple[float, float]:
     """You measure from the first kernel to the last. The GPU also waits while the CPU launches the first kernel, and
@@ -82,6 +89,13 @@ def _larger_total(work: list[float], launch: float) -> float:
     """You return the time of all the launches or of all the work, whichever is larger. That is only a lower limit. No
     kernel can run before its own launch has ended, so the GPU must sometimes wait even when it has the most to do."""
     return max(sum(work), len(work) * launch)
+
+
+@for_finish_time("one kind of waiting for the whole step")
+def _one_kind_of_waiting(work: list[float], launch: float) -> float:
+    """You take the larger of two times: the GPU waits for every launch, or only for the first. One step can have both
+    kinds of waiting. A long kernel in the middle waits for its launch, and the kernels after it wait for the GPU."""
+    return max(len(work) * launch + work[-1], launch + sum(work))
 
 
 @for_finish_time("the queue holds one kernel")
@@ -223,6 +237,14 @@ def _slot_zero(graphs: dict[int, Any], token_ids: Tensor, slots: Tensor, spare_s
     """You pad the slots with 0. The graph can't tell padding from a real token, so the padding's key and value replace
     those in slot 0. The text that owns slot 0 loses its first token."""
     return right.run_in_bucket(graphs, token_ids, slots, 0)
+
+
+@for_run_in_bucket("an earlier step's slots are left in the buffer")
+def _old_padding(graphs: dict[int, Any], token_ids: Tensor, slots: Tensor, spare_slot: int) -> Tensor:
+    """You fill only the start of each buffer. The rest still holds an earlier step's tokens, so the replay writes their
+    slots again, and another text may own those slots by now. Fill the rest of `slots` with `spare_slot`."""
+    old_slot = int(graphs[max(graphs)].inputs["slots"][-1])
+    return right.run_in_bucket(graphs, token_ids, slots, old_slot)
 
 
 @for_run_in_bucket("the padding's logits are returned")
