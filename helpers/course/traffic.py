@@ -42,6 +42,8 @@ class Operations(TorchFunctionMode):
             reads[0] = Read(args[0], lambda whole: func(whole, *args[1:], **kwargs))
         elif name.startswith("new_") or name.endswith("_like"):  # It takes only a shape or a dtype.
             reads = []
+        elif name == "to" or name.endswith("_as"):  # Its second tensor gives only a shape or a dtype.
+            reads = reads[:1]
         if written or name in _TO_PYTHON:
             self.notice(reads, written)
         return result

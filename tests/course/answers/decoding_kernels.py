@@ -40,7 +40,7 @@ def attention_as_a_running_average(queries, keys, values, tile_size):
 
 def attention_by_broadcasting_in_place(queries, keys, values, tile_size):
     maximum, total = keys.new_full((len(queries), 1), -1e30), keys.new_zeros(len(queries), 1)
-    weighted, columns = torch.zeros_like(queries), keys.T
+    weighted, columns = torch.zeros(queries.shape, dtype=torch.float64).type_as(values), keys.T
     for start in range(0, keys.shape[0], tile_size):
         scores = (queries[:, :, None] * columns[:, start : start + tile_size]).sum(1) / math.sqrt(keys.size(1))
         higher = torch.max(maximum, scores.max(1, keepdim=True).values)
@@ -156,6 +156,7 @@ WRONG_KERNELS = {
     "softmax_kernel": {
         "old total not corrected": {OLD_TOTAL: "total = total"},
         "each tile's own maximum": {"tl.maximum(maximum, tl.max(tile, axis=0))": "tl.max(tile, axis=0)"},
+        "total is NaN from the first tile on": {"maximum - new_maximum)": "new_maximum - maximum)"},
         "missing scores loaded as 0": {'other=-float("inf")': "other=0.0"},
         "the first tile every time": {"start + tl.arange": "tl.arange"},
         "read out of bounds": {', mask=offsets < seq, other=-float("inf")': ""},
@@ -171,6 +172,8 @@ WRONG_KERNELS = {
         "table ignored": {BLOCK: "block = start // BLOCK_SIZE"},
         "block number used as a slot": {"block * BLOCK_SIZE": "block"},
         "unused slots read": {HIDE: "", ", mask=is_token[:, None], other=0.0": ""},
+        "short last block dropped": {"range(0, length,": "range(0, length // BLOCK_SIZE * BLOCK_SIZE,"},
+        "slots compared with the length": {"start + tl.arange(0, BLOCK_SIZE) < length": "slots < length"},
         "unused values multiplied by 0": {LOAD_VALUES: "tl.load(values_ptr + offsets)"},
         "missing keys not hidden": {HIDE: ""},
     },
@@ -178,6 +181,7 @@ WRONG_KERNELS = {
         "splits not corrected": {"totals * corrections": "totals", " * corrections[:, None]": ""},
         "totals not corrected": {"totals * corrections": "totals"},
         "no maximum subtracted": {" - tl.max(maxima, axis=0)": ""},
+        "splits and heads swapped": {"* heads + head": "+ head * splits"},
         "missing maxima loaded as 0": {'other=-float("inf")': "other=0.0"},
     },
     "product_kernel": {
@@ -185,6 +189,9 @@ WRONG_KERNELS = {
         "highest field first": {"4 * tl.arange(0, 8)": "28 - 4 * tl.arange(0, 8)"},
         "only the last group counts": {"result += ": "result = "},
         "shifted by fields, and not by bits": {"4 * tl.arange(0, 8)": "tl.arange(0, 8)"},
+        "higher fields left in": {" & 15": ""},
+        "group 0's scales for every group": {"scales_ptr + group * outputs": "scales_ptr"},
+        "group 0's scales and zero points for every group": {" + group * outputs": ""},
         "fields on the wrong axis": {FIELDS: "words[None, :, :] >> shifts[:, None, None]"},
     },
 }

@@ -105,6 +105,7 @@ def test_a_paged_batch_gives_transformers_tokens():
         (lambda x: x[[1, 1, 2]].sum(), 48, 12 + 1),
         (lambda x: x[[1, 1, 2]].sum(), 47, 12 + 12 + 12 + 1),
         (lambda x: torch.zeros_like(x).add_(x), 0, 40 + 3 * 40),
+        (lambda x: x[0].half().to(x), 0, 4 + 2 + 2 + 4),
         (lambda x: x.__setitem__(0, x[1]), 0, 4 + 4),
     ],
 )
@@ -126,10 +127,6 @@ def peeks_at_every_block(queries, key_pool, value_pool, table, length, block_siz
     return paged_attention(queries, key_pool, value_pool, table, length, block_size)
 
 
-def head_by_head(queries, keys, values, tile_size):
-    return torch.cat([tiled_attention(query, keys, values, tile_size) for query in queries.split(1)])
-
-
 def by_a_list(scores, tile_size):
     return online_softmax(torch.tensor(scores.tolist()), tile_size)
 
@@ -139,7 +136,6 @@ def by_a_list(scores, tile_size):
     [
         ("paged_attention", copied_block_by_block, "far larger than a tile"),
         ("paged_attention", peeks_at_every_block, "none of the request's tokens"),
-        ("tiled_attention", head_by_head, "goes back to an earlier tile"),
         ("online_softmax", by_a_list, "several tiles in one operation"),
     ],
 )

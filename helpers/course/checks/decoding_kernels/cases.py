@@ -77,6 +77,7 @@ TILED_ATTENTION = _tiled(
     ],
     draw=lambda rng: (*_draw_heads(rng), rng.randint(1, 5)),
     mistakes=mistakes.for_tiled_attention,
+    uses=["online_softmax"],
 )
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import wraps
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.utils._pytree import tree_map
 from helpers.course.checking import Mistakes
 from helpers.course.checks.decoding_kernels import mistakes, reference
 from helpers.course.checks.decoding_kernels.reference import Summary
-from helpers.quant.gptq.packing import pack, unpack
+from helpers.quant.gptq.packing import dequantize, pack, unpack
 
 
 def _stacked(results: list[Any]) -> Any:
@@ -26,6 +27,7 @@ def for_each_row(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def for_each_request(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function, assigned=["__doc__"])
     def run(queries: Tensor, keys: Tensor, values: Tensor, tables: Tensor, lengths: Tensor, size: int) -> Any:
         requests = zip(queries, tables.tolist(), lengths.tolist(), strict=True)
         return _stacked([function(own, keys, values, table, length, size) for own, table, length in requests])
@@ -40,7 +42,9 @@ def _again(graded: Mistakes, *names: str, lift: Callable[..., Any] = lambda func
 
 
 for_softmax_kernel = _again(
-    mistakes.for_online_softmax, "old total not corrected", "each tile's own maximum", lift=for_each_row
+    mistakes.for_online_softmax,
+    *("old total not corrected", "total is NaN from the first tile on", "each tile's own maximum"),
+    lift=for_each_row,
 )
 
 
@@ -75,7 +79,7 @@ def _zero_keys(queries: Tensor, keys: Tensor, values: Tensor, tile_size: int) ->
 
 for_paged_kernel = _again(
     mistakes.for_paged_attention,
-    *("table ignored", "block number used as a slot", "unused slots read"),
+    *("table ignored", "block number used as a slot", "unused slots read", "short last block dropped"),
     lift=for_each_request,
 )
 
@@ -97,6 +101,19 @@ def _zero_unused_keys(queries: Tensor, keys: Tensor, values: Tensor, tables: Ten
     return for_each_request(reference.paged_attention)(queries, *zeroed, tables, lengths + -lengths % size, size)
 
 
+@for_paged_kernel("slots compared with the length")
+@for_each_request
+def _by_slot(queries: Tensor, keys: Tensor, values: Tensor, table: list[int], length: int, size: int) -> Summary:
+    """Your mask compares each slot's number with the length. A slot says where a token lies in the pool, and the length
+    counts the request's tokens. The mask needs each token's position in the request."""
+    blocks = torch.tensor(table[: math.ceil(length / size)])
+    slots = (blocks[:, None] * size + torch.arange(size)).flatten()
+    kept = slots[slots < length]
+    maximum, total, weighted = reference.summarize(queries, [(keys[kept], values[kept])] if len(kept) else [])
+    spoiled = math.nan if slots[0] >= length else 1  # A first tile with no keys has a correction of NaN.
+    return maximum, total * spoiled, weighted * spoiled
+
+
 for_merge_kernel = _again(
     mistakes.for_merge_splits, "splits not corrected", "totals not corrected", "no maximum subtracted"
 )
@@ -111,6 +128,15 @@ def _zero_maxima(maxima: Tensor, totals: Tensor, weighted: Tensor) -> Tensor:
     return reference.merge_splits(*padded)
 
 
+@for_merge_kernel("splits and heads swapped")
+def _head_major(maxima: Tensor, totals: Tensor, weighted: Tensor) -> Tensor:
+    """You read the inputs as if one head's splits were neighbours in memory. The shape is [split, head], so one split's
+    heads are neighbours, and one head's numbers lie `heads` apart."""
+    splits, heads = maxima.shape
+    swapped = (part.reshape(heads, splits, *part.shape[2:]).transpose(0, 1) for part in (maxima, totals, weighted))
+    return reference.merge_splits(*swapped)
+
+
 for_product_kernel = _again(
     mistakes.for_int4_product, "zero points ignored", "highest field first", "only the last group counts"
 )
@@ -122,6 +148,28 @@ def _one_bit(x: Tensor, qweight: Tensor, zeros: Tensor, scales: Tensor, group_si
     pieces of the lowest three fields."""
     codes = torch.stack([(qweight >> shift) & 15 for shift in range(8)], dim=1).flatten(0, 1)
     return reference.int4_product(x, pack(codes, 4), zeros, scales, group_size)
+
+
+@for_product_kernel("higher fields left in")
+def _unmasked(x: Tensor, qweight: Tensor, zeros: Tensor, scales: Tensor, group_size: int) -> Tensor:
+    """A shift drops the fields below the one that you want, but the fields above it are still there. So your codes are
+    huge. Keep only the lowest 4 bits, with `&`."""
+    codes = torch.stack([qweight >> shift for shift in range(0, 32, 4)], dim=1).flatten(0, 1)
+    return x @ dequantize(codes, zeros, scales, torch.arange(len(codes)) // group_size)
+
+
+@for_product_kernel("group 0's scales for every group")
+def _first_scales(x: Tensor, qweight: Tensor, zeros: Tensor, scales: Tensor, group_size: int) -> Tensor:
+    """Each turn of your loop loads row 0 of the scales. Each group has a row of its own, which starts `outputs` numbers
+    after the row before it."""
+    return reference.int4_product(x, qweight, zeros, scales[:1].expand_as(scales), group_size)
+
+
+@for_product_kernel("group 0's scales and zero points for every group")
+def _first_rows(x: Tensor, qweight: Tensor, zeros: Tensor, scales: Tensor, group_size: int) -> Tensor:
+    """Each turn of your loop loads row 0 of the scales and of the zero points. Each group has a row of its own in both,
+    which starts `outputs` numbers after the row before it."""
+    return reference.int4_product(x, qweight, zeros[:1].expand_as(zeros), scales[:1].expand_as(scales), group_size)
 
 
 @for_product_kernel("fields on the wrong axis")

@@ -46,6 +46,14 @@ def _uncorrected(scores: Tensor, tile_size: int) -> tuple[Tensor, Tensor]:
     return _running(scores, tile_size, lambda _: 1.0)
 
 
+@for_online_softmax("total is NaN from the first tile on")
+def _upside_down(scores: Tensor, tile_size: int) -> tuple[Tensor, Tensor]:
+    """Before the first tile, the total should be 0, and so should its correction. If you subtract the old maximum from
+    the new one, that correction is infinite, and 0 times infinity is NaN. A total that starts at minus infinity gives
+    NaN too."""
+    return _running(scores, tile_size, lambda difference: (-difference).exp())
+
+
 @for_online_softmax("maximum starts at 0")
 def _from_zero(scores: Tensor, tile_size: int) -> tuple[Tensor, Tensor]:
     """Your maximum is never below 0, but all the scores can be negative. If they are far below 0, every power rounds to
@@ -150,6 +158,24 @@ def _whole(queries: Tensor, keys: Tensor, values: Tensor, tile_size: int) -> Ten
     return tiled_attention(queries, keys, values, len(keys))
 
 
+@for_tiled_attention("two passes")
+def _keys_then_values(queries: Tensor, keys: Tensor, values: Tensor, tile_size: int) -> Tensor:
+    """You go through the tiles twice. A second pass must load the keys again, or keep every score, and a long text's
+    scores don't fit on the chip. Add a tile's values to the weighted sum while you still have that tile's powers."""
+    maximum, total, _ = summarize(queries, zip(keys.split(tile_size), values.split(tile_size), strict=True))
+    weighted = torch.zeros_like(queries)
+    for tile_keys, tile_values in zip(keys.split(tile_size), values.split(tile_size), strict=True):
+        weighted += (queries @ tile_keys.T / math.sqrt(queries.shape[1]) - maximum[:, None]).exp() @ tile_values
+    return weighted / total[:, None]
+
+
+@for_tiled_attention("one pass for each head")
+def _head_by_head(queries: Tensor, keys: Tensor, values: Tensor, tile_size: int) -> Tensor:
+    """You go through the tiles once for each head, so three heads would load every key from memory three times. Use a
+    tile for all the heads before you take the next tile."""
+    return torch.cat([tiled_attention(query, keys, values, tile_size) for query in queries.split(1)])
+
+
 # paged_attention
 
 for_paged_attention = Mistakes()
@@ -176,6 +202,20 @@ def _whole_blocks(queries: Tensor, keys: Tensor, values: Tensor, table: list[int
     """You use the whole of the last block, although the request's tokens end inside it. The unused slots hold whatever
     an earlier request left there. Here they hold NaN, so that you notice."""
     return paged_attention(queries, keys, values, table, math.ceil(length / size) * size, size)
+
+
+@for_paged_attention("short last block dropped")
+def _full_blocks(queries: Tensor, keys: Tensor, values: Tensor, table: list[int], length: int, size: int) -> Summary:
+    """You read only the full blocks. A block that is partly filled holds the request's newest tokens, so the model
+    would not see the words that it had just written."""
+    return paged_attention(queries, keys, values, table, length // size * size, size)
+
+
+@for_paged_attention("full last block dropped")
+def _remainder(queries: Tensor, keys: Tensor, values: Tensor, table: list[int], length: int, size: int) -> Summary:
+    """You lose the last block when the request fills it exactly. `length % block_size` is then 0, although that block
+    holds `block_size` tokens."""
+    return paged_attention(queries, keys, values, table, length if length % size else length - size, size)
 
 
 @for_paged_attention("unused values multiplied by 0")
@@ -296,3 +336,11 @@ def _unpacked(x: Tensor, qweight: Tensor, zeros: Tensor, scales: Tensor, group_s
     to memory and read back, and 4-bit weights then move more bytes than 16-bit weights. Slice one group's words out
     before you unpack them."""
     return int4_product(x, qweight.clone(), zeros, scales, group_size)
+
+
+@for_int4_product("a number stored for every weight")
+def _expanded(x: Tensor, qweight: Tensor, zeros: Tensor, scales: Tensor, group_size: int) -> Tensor:
+    """You make a tensor as large as the unpacked matrix, by joining the tiles or by repeating the scales for every
+    input. Such a tensor is written to memory and read back. Multiply by one group's weights at a time. One row of
+    `scales` or `zeros` broadcasts over those weights."""
+    return int4_product(x, qweight, zeros, scales.repeat_interleave(group_size, dim=0)[::group_size], group_size)
