@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from typer.testing import CliRunner
 
 from helpers import UsageError
 from helpers.bench import report
@@ -14,6 +15,7 @@ from helpers.bench.gpu.contenders import DENSE, GPTQ, NF4, ON_TORCH_OPS, W8
 from helpers.bench.gpu.workload import MODELS, Workload
 from helpers.bench.random_models import RANDOM_MODELS
 from helpers.bench.timing import Figure
+from helpers.cli import app
 from tests.gpu.benchmark import workload_on
 
 CUDA = torch.device("cuda")
@@ -63,6 +65,14 @@ def test_each_aim_gets_its_figure_and_a_fallback_gets_no_credit():
     assert rows[-1]["ratios"] == {"cuBLAS": 4} and rows[-1]["share_of_limit"] == pytest.approx(0.5)
     assert judged("Tesla T4", figures)[1][0][1] == "no verdict on this device"
     assert judged("NVIDIA H100", figures[2:])[1][0] == ("", "not measured")
+
+
+def test_the_command_runs_every_measurement_and_shows_a_fallback(monkeypatch):
+    monkeypatch.setenv("DECODELAB_OPS", "torch")
+    monkeypatch.setattr(Workload, "fitting", lambda device: replace(TINY, steps=1))
+    options = ["--only", "gpu", "--device", "cpu", "--quick", "--repeats", "1"]
+    result = CliRunner().invoke(app, ["bench", *options], env={"COLUMNS": "200"}, catch_exceptions=False)
+    assert result.stdout.count("FELL BACK to TorchOps") == 6 and "profile of one step" in result.stdout
 
 
 def test_the_timed_steps_only_decode_and_read_the_bytes_that_are_counted(monkeypatch):
