@@ -136,7 +136,7 @@ def paged_attention(
     num_splits = min(MAX_SPLITS, triton.cdiv(MAX_PARTIALS, num_tokens), triton.cdiv(max_length, min_split_keys))
     tile_dim = max(triton.next_power_of_2(head_dim), 16)  # tl.dot needs 16 or more along the summed axis.
     tile_keys = min(max(card.key_tile_bytes // (tile_dim * q.element_size()), 16), 128)
-    tile_heads = max(triton.next_power_of_2(group), card.row_tiles[0])
+    tile_heads = max(triton.next_power_of_2(group), min(card.row_tiles))
 
     partial = q.new_empty(num_tokens, num_heads, num_splits, head_dim, dtype=torch.float32)
     logsumexp = q.new_empty(num_tokens, num_heads, num_splits, dtype=torch.float32)
@@ -145,8 +145,7 @@ def paged_attention(
         *(q.contiguous(), pool, tables, sequences, positions, partial, logsumexp),
         *(scale, num_slots, tables.shape[1], window, min_split_keys),
         *(group, head_dim, block_size, tile_heads, tile_keys, tile_dim),
-        num_warps=card.num_warps,
-        num_stages=card.num_stages,
+        num_stages=card.attention_stages,
     )
     merge_kernel[(num_tokens * num_heads,)](partial, logsumexp, out, num_splits, head_dim, MAX_SPLITS)
     return out

@@ -12,21 +12,23 @@ import torch
 class Card(NamedTuple):
     num_sms: int
     """Streaming multiprocessors. A launch needs a few programs for each of them to use the whole bandwidth."""
-    row_tiles: tuple[int, ...]
-    """The heights of a product's tile of activations. A product with more rows than the last goes to cuBLAS."""
+    row_tiles: dict[int, int]
+    """Each height of a product's tile of activations, and its stages. A product with more rows goes to cuBLAS."""
     tile_in: int
     tile_out: int
+    """Each program loads all of the activations, so a wider tile means fewer loads of them."""
+    product_warps: int
+    """A warp is 32 threads."""
     key_tile_bytes: int
-    num_warps: int
-    num_stages: int
-    """How many tiles a loop has on their way from memory at once."""
+    attention_stages: int
+    """A loop with n stages loads the next n - 1 tiles while it works on one."""
 
 
 def describe(capability: tuple[int, int], num_sms: int) -> Card:
     if capability < (8, 0):
         # On a T4, Triton uses no tensor cores, so a padded row costs as much as a real one. Loads don't run ahead.
-        return Card(num_sms, (1, 4), tile_in=32, tile_out=128, key_tile_bytes=8192, num_warps=4, num_stages=1)
-    return Card(num_sms, (16, 64), tile_in=128, tile_out=64, key_tile_bytes=16384, num_warps=4, num_stages=3)
+        return Card(num_sms, {1: 1, 4: 1}, 32, 128, product_warps=4, key_tile_bytes=8192, attention_stages=1)
+    return Card(num_sms, {16: 4, 64: 3}, 128, 128, product_warps=8, key_tile_bytes=16384, attention_stages=3)
 
 
 INTERPRETED = describe((9, 0), num_sms=132)

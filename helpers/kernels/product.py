@@ -89,10 +89,12 @@ def packed_linear(
     tile_in = SMALL_TILE_IN if is_large else card.tile_in
     num_column_tiles = triton.cdiv(outputs, card.tile_out)
 
-    if num_rows > card.row_tiles[-1]:
+    if num_rows > max(card.row_tiles):
         weight = x.new_empty(outputs, inputs)
         grid = num_column_tiles, triton.cdiv(inputs, tile_in)
-        unpack_kernel[grid](matrix, weight, inputs, outputs, read_tile, tile_in, card.tile_out)
+        unpack_kernel[grid](
+            matrix, weight, inputs, outputs, read_tile, tile_in, card.tile_out, num_warps=card.product_warps
+        )
         return F.linear(x, weight, bias)
 
     tile_rows = min(size for size in card.row_tiles if size >= num_rows)
@@ -102,8 +104,8 @@ def packed_linear(
     product_kernel[num_column_tiles, num_splits](
         *(x.contiguous(), matrix, partial, num_rows, inputs, outputs),
         *(read_tile, tile_rows, tile_in, card.tile_out),
-        num_warps=card.num_warps,
-        num_stages=card.num_stages,
+        num_warps=card.product_warps,
+        num_stages=card.row_tiles[tile_rows],
     )
     if num_splits > 1:
         sum_kernel[(triton.cdiv(out.numel(), SUM_TILE),)](partial, out, num_splits, out.numel(), SUM_TILE)
@@ -111,10 +113,10 @@ def packed_linear(
 
 
 def count_splits(card: Card, num_rows: int, inputs: int, num_column_tiles: int) -> int:
-    """Split the inputs until every SM has three programs, unless the partial sums would add much traffic.
+    """Split the inputs until every SM has two programs, unless the partial sums would add much traffic.
 
     For each output, a split writes and reads 8 bytes a row. 256 inputs in 4 bits are 16 times as many bytes.
     """
-    wanted = triton.cdiv(3 * card.num_sms, num_column_tiles)
+    wanted = triton.cdiv(2 * card.num_sms, num_column_tiles)
     affordable = inputs // (256 * num_rows)
     return max(min(wanted, affordable), 1)

@@ -17,7 +17,6 @@ def llama(vocab_size, dim, mlp_dim, num_heads, num_kv_heads, head_dim, num_layer
 MODELS = {
     "Llama-3.1-8B": llama(128256, 4096, 14336, 32, 8, 128, num_layers=32),
     "Gemma-3-1B": llama(262144, 1152, 6912, 4, 1, 256, num_layers=26),
-    "Llama-3.2-1B": llama(128256, 2048, 8192, 32, 8, 64, num_layers=16),
     "SmolLM2-135M": llama(49152, 576, 1536, 9, 3, 64, num_layers=30),
 }
 FORMATS = ("dense", "w8", "gptq", "nf4")

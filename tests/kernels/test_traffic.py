@@ -31,6 +31,11 @@ def test_one_long_row_among_short_ones(traffic, weight_format):
     assert 1 <= ratios["from memory"] <= ratios["all"] <= 1.15
 
 
+def test_32_rows_in_4_bits_load_their_activations_many_times_but_nothing_else(traffic):
+    ratios = traffic.ratios(MODELS["Llama-3.1-8B"], "gptq", traffic.BATCHES["8,000 and 31 of 100"], TritonOps())
+    assert 1 <= ratios["from memory"] <= 1.15
+
+
 def test_the_count_shows_the_copies_that_torchs_ops_make(traffic):
     assert traffic.ratios(SMALL, "gptq", [100], TorchOps())["all"] > 5
 

@@ -72,8 +72,8 @@ def counting(every_program):
         launch["weight"] = 1
         if executor.fn.__name__ == "product_kernel" and not every_program:
             outputs, tile_out = arguments[5], arguments[-1]
-            assert outputs % tile_out == 0
-            launch["weight"], executor.grid = executor.grid[0], (1, *executor.grid[1:])
+            if outputs % tile_out == 0:
+                launch["weight"], executor.grid = executor.grid[0], (1, *executor.grid[1:])
         return run_grid(executor, *arguments, **options)
 
     def on_launch(name, tensors):
