@@ -16,6 +16,7 @@ from unittest.mock import patch
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.runtime import JITFunction
 
 from helpers.backends.fast.batch import Chunk, make_batch
@@ -80,7 +81,7 @@ def resources(kernel):
     with NamedTemporaryFile("w", suffix=".ptx") as ptx, NamedTemporaryFile() as cubin:
         ptx.write(kernel.asm["ptx"])
         ptx.flush()
-        command = [triton.knobs.nvidia.ptxas.path, "-v", f"--gpu-name={target}", ptx.name, "-o", cubin.name]
+        command = [get_ptxas(kernel.metadata.target.arch).path, "-v", f"--gpu-name={target}", ptx.name, "-o", cubin.name]
         report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     return {
         "registers": int(re.search(r"Used (\d+) registers", report)[1]),
