@@ -5,7 +5,8 @@ from functools import partial
 import torch
 
 from helpers.backends.fast.config import ModelConfig
-from helpers.backends.fast.ops.comparing import Format, Workload, compare_ops
+from helpers.backends.fast.ops.comparing import compare_ops
+from helpers.backends.fast.ops.workload import Format, Workload
 from helpers.doctor.report import Finding
 from helpers.errors import UsageError
 from helpers.kernels.trust import find_fault, forced_ops

@@ -118,5 +118,5 @@ def count_splits(card: Card, num_rows: int, inputs: int, num_column_tiles: int) 
     For each output, a split writes and reads 8 bytes a row. 256 inputs in 4 bits are 16 times as many bytes.
     """
     wanted = triton.cdiv(2 * card.num_sms, num_column_tiles)
-    affordable = inputs // (256 * num_rows)
+    affordable = inputs // (256 * max(num_rows, 1))
     return max(min(wanted, affordable), 1)

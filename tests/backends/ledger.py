@@ -28,7 +28,6 @@ class LedgerModel:
 
     config = ModelConfig(VOCAB, 1, 1, 1, 1, 1, 0, 1, [0], [None])
     device, dtype, weights = torch.device("cpu"), torch.int64, None
-
     has_kernels = False
 
     def __call__(self, pools, batch):

@@ -2,8 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers.backends.fast.batch import MAX_GRID_CELLS, MAX_STEP_TOKENS, Chunk, make_batch, split_into_steps
+from helpers.backends.fast.batch import MAX_STEP_TOKENS, Chunk, make_batch
 from helpers.backends.fast.blocks import BlockAllocator, blocks_needed, slot_of
+from helpers.backends.fast.steps import MAX_GRID_CELLS, split_into_steps
 
 
 def test_slots_follow_the_table():

@@ -15,6 +15,7 @@ from helpers.aot.compiling import trace_step
 from helpers.aot.manifest import Manifest
 from helpers.aot.package import check_inputs
 from helpers.backends.fast.batch import Chunk, make_batch
+from helpers.backends.fast.cuda_graphs import CudaGraph
 from helpers.backends.fast.kv import Pool
 from helpers.course.tiny import plain_tokenizer
 from helpers.decoding.padding import left_pad
@@ -221,6 +222,13 @@ def test_a_package_matches_transformers(tmp_path, monkeypatch, device, native):
     options = {"max_new_tokens": 10, "pad_token_id": 0}
     driven = lm.as_transformers().generate(ids.to(device), attention_mask=mask.to(device), **options)
     assert torch.equal(driven.cpu(), model.generate(ids, attention_mask=mask, **options))
+
+    # On CUDA, a package's step reads padded buckets out of a graph's one buffer.
+    bucketed = helpers.load(out).backend
+    bucketed.store.has_graphs = True
+    monkeypatch.setattr(CudaGraph, "record", lambda graph, sibling: None)
+    assert_rows_come_and_go(bucketed, model, atol=5e-3)
+    assert len(bucketed.store.pool.graphs) == 3
 
 
 @slow

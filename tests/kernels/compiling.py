@@ -22,8 +22,9 @@ from triton.runtime import JITFunction
 from helpers.backends.fast.batch import Chunk, make_batch
 from helpers.backends.fast.blocks import blocks_needed
 from helpers.backends.fast.kv import Pool
-from helpers.backends.fast.ops.comparing import Format, Workload, compare_ops
+from helpers.backends.fast.ops.comparing import compare_ops
 from helpers.backends.fast.ops.triton_ops import TritonOps
+from helpers.backends.fast.ops.workload import Format, Workload
 from helpers.kernels import cards
 from helpers.loading.devices import DTYPES
 from helpers.quant.gptq.linear import GptqLinear
@@ -81,7 +82,14 @@ def resources(kernel):
     with NamedTemporaryFile("w", suffix=".ptx") as ptx, NamedTemporaryFile() as cubin:
         ptx.write(kernel.asm["ptx"])
         ptx.flush()
-        command = [get_ptxas(kernel.metadata.target.arch).path, "-v", f"--gpu-name={target}", ptx.name, "-o", cubin.name]
+        command = [
+            get_ptxas(kernel.metadata.target.arch).path,
+            "-v",
+            f"--gpu-name={target}",
+            ptx.name,
+            "-o",
+            cubin.name,
+        ]
         report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     return {
         "registers": int(re.search(r"Used (\d+) registers", report)[1]),

@@ -30,7 +30,7 @@ def test_each_family_gives_transformers_logits(kernels, name):
     """Prefill by torch's attention, and then a short prompt, a draft and decoded tokens by the kernel."""
     model = variant(name)
     backend = FastBackend.from_transformers(model, kernels, torch.float32)
-    assert backend.model.has_kernels
+    assert backend.model.has_kernels and not backend.store.clears_blocks
     cache, held = backend.new_cache(), {}
     for number, sizes in enumerate([{0: 66}, {0: 1, 1: 3}, {1: 2, 0: 4}]):
         feeds = {row: random_tokens(size, 10 * number + row) for row, size in sizes.items()}
@@ -94,6 +94,16 @@ def test_gptq_stays_packed_and_gives_its_makers_logits(kernels, name):
 
 
 @slow
+def test_scales_in_bfloat16_stay_packed(kernels):
+    model = helpers.load_gptq(CHECKPOINTS / "w4_g128_act_sym", "float32", kernels)
+    for layer in gptq_layers(model).values():
+        layer.scales, layer.kernel_works_for = layer.scales.bfloat16(), None
+    backend = load(model, kernels).backend
+    assert isinstance(backend.model.layers[0].qkv, SortedGptqLinear)
+    assert_logits(backend.forward(backend.new_cache(), {0: [5, 6, 7]})[0], model, [5, 6, 7])
+
+
+@slow
 def test_matrices_that_differ_in_their_act_order_are_unpacked(kernels):
     model = helpers.load_gptq(CHECKPOINTS / "w4_g32_act_asym", "float32", kernels)
     MISREADS["g_idx"](model.model.layers[0].self_attn.k_proj)
@@ -113,6 +123,7 @@ def test_a_transformers_model_uses_the_kernel_unless_it_needs_gradients(kernels,
 
     monkeypatch.delattr(GptqLinear, "forward_by_torch")
     assert error_from_expected(model, name) < 1e-2
+    assert layer(x.detach()[:0]).shape == (0, layer.out_features)  # An expert may be given no tokens.
     before = logits(model, torch.tensor([[5, 6]]))
     MISREADS["g_idx"](layer)  # Lesson 08 edits the layers like this.
     assert not torch.allclose(before, logits(model, torch.tensor([[5, 6]])), atol=1e-2)

@@ -5,7 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from helpers.backends.fast.ops.comparing import Format, Workload, compare_ops
+from helpers.backends.fast.ops.comparing import compare_ops
+from helpers.backends.fast.ops.workload import Format, Workload
 from helpers.kernels.attention import paged_attention
 from helpers.kernels.rope import rope_and_store
 from helpers.kernels.trust import agree, find_fault

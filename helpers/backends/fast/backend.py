@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from helpers.axes import Float
-from helpers.backends.fast.batch import MAX_SHORT_CHUNK, Batch, Chunk, count_short, make_batch, split_into_steps
+from helpers.backends.fast.batch import Batch, Chunk, make_batch
 from helpers.backends.fast.blocks import BLOCK_SIZE, blocks_needed
 from helpers.backends.fast.cache import PagedCache
 from helpers.backends.fast.config import ModelConfig
@@ -17,6 +17,7 @@ from helpers.backends.fast.cuda_graphs import Step, replay_step
 from helpers.backends.fast.kv import KVStore, LayerPool, Pool
 from helpers.backends.fast.ops.choosing import pick_ops_for
 from helpers.backends.fast.sources import Source, from_checkpoint, from_transformers
+from helpers.backends.fast.steps import MAX_SHORT_CHUNK, count_short, split_into_steps
 from helpers.backends.sdpa import safe_sdpa
 from helpers.decoding.backend import DEFAULT_PREFIX_TOKENS
 from helpers.decoding.engine import DEFAULT_BATCH_SIZE
@@ -113,7 +114,7 @@ class FastBackend:
         return sum(weight.nbytes for name, weight in self.model.weights.items() if name != "embedding")
 
     def _run(self, chunks: Sequence[Chunk]) -> list[Float[Tensor, "logits vocab"]]:
-        """On a GPU, the short chunks come first as a step of their own, so that no prefill holds up their graph."""
+        """On a GPU, the leading short chunks are a step of their own, which a CUDA graph can replay."""
         num_short = 0
         if self.model.has_kernels or self.store.has_graphs:
             num_short = count_short(chunks, MAX_SHORT_CHUNK if self.model.has_kernels else 1)

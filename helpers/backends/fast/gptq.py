@@ -1,5 +1,6 @@
 """A GPTQ checkpoint's matrices, as the fast decoder takes them: still packed for the kernels, or else unpacked."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from helpers.axes import Float
-from helpers.backends.fast.ops.comparing import Format
+from helpers.backends.fast.ops.workload import Format
 from helpers.quant.gptq.linear import GptqLinear
 from helpers.quant.gptq.packing import pack, unpack
 
@@ -32,7 +33,7 @@ class GptqTensor:
 
 def format_from_shapes(inputs: int, num_words: int, num_groups: int) -> Format:
     """Work out the bits, and the group size as a power of two. One group for all of the inputs is rounded up."""
-    inputs_per_group = -(-inputs // num_groups)
+    inputs_per_group = math.ceil(inputs / num_groups)
     return Format("gptq", bits=32 * num_words // inputs, group_size=1 << (inputs_per_group - 1).bit_length())
 
 
@@ -45,10 +46,10 @@ def packed_format(parts: Sequence[object]) -> Format | None:
     found = format_from_shapes(first.in_features, len(first.qweight), len(first.scales))
     sorted_groups = torch.arange(first.in_features, device=first.g_idx.device) // found.group_size
     has_even_groups = bool((first.g_idx.sort().values == sorted_groups).all())
-    # Matrices that read the same input have the same act-order, since calibration ranks the inputs.
+    # Matrices that read the same input normally share their act-order, since calibration ranks the inputs.
     are_alike = all(
         layer.bits == found.bits
-        and layer.scales.dtype == torch.float16
+        and torch.equal(layer.scales.half().to(layer.scales.dtype), layer.scales)
         and torch.equal(layer.g_idx.cpu(), first.g_idx.cpu())
         for layer in layers
     )
@@ -62,7 +63,7 @@ def stack_packed(parts: Sequence[GptqTensor], device: torch.device) -> dict[str,
     words = [layer.qweight.to(device) for layer in layers]
     tensors = {
         "zeros": torch.cat([layer.zeros.to(device) for layer in layers], dim=1),
-        "scales": torch.cat([layer.scales.to(device) for layer in layers], dim=1),
+        "scales": torch.cat([layer.scales.to(device, torch.float16) for layer in layers], dim=1),
     }
     if (g_idx.diff() < 0).any():
         tensors["order"] = g_idx.argsort(stable=True)

@@ -10,8 +10,8 @@ import torch
 from helpers.backends.fast.families import FAMILIES, read_config, require_supported
 from helpers.backends.fast.gptq import GptqTensor, packed_format
 from helpers.backends.fast.model import Model
-from helpers.backends.fast.ops.comparing import Format, Workload
 from helpers.backends.fast.ops.torch_ops import TorchOps
+from helpers.backends.fast.ops.workload import Format, Workload
 from helpers.backends.fast.rope import rope_frequencies
 from helpers.backends.fast.stored import Stored, tensors_in
 from helpers.backends.fast.weights import build_model

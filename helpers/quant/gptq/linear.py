@@ -75,7 +75,9 @@ class GptqLinear(nn.Module):
         from helpers.kernels.formats import GptqMatrix
         from helpers.kernels.product import packed_linear
 
-        matrix = GptqMatrix(self.qweight, self.zeros, self.scales, self.g_idx, constexpr(self.bits), constexpr(1))
+        tensors = (tensor.contiguous() for tensor in (self.qweight, self.zeros, self.scales, self.g_idx))
+        words, zeros, scales, g_idx = tensors
+        matrix = GptqMatrix(words, zeros, scales, g_idx, constexpr(self.bits), constexpr(1))
         with on_device(x.device):
             out = packed_linear(x.reshape(-1, self.in_features), matrix, self.bias, self.out_features)
         return out.view(*x.shape[:-1], self.out_features)

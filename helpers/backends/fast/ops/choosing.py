@@ -6,9 +6,10 @@ from functools import cache, partial
 import torch
 
 from helpers.backends.fast.ops.build import build_library
-from helpers.backends.fast.ops.comparing import Format, Workload, compare_ops
+from helpers.backends.fast.ops.comparing import compare_ops
 from helpers.backends.fast.ops.native import NativeOps
 from helpers.backends.fast.ops.torch_ops import TorchOps
+from helpers.backends.fast.ops.workload import Format, Workload
 from helpers.errors import UsageError, warn_once
 from helpers.kernels.trust import can_use_kernels, forced_ops
 

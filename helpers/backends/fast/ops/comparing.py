@@ -5,10 +5,9 @@ that the model will launch, so that the code which is compared is the code which
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import product
 from math import ceil
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,30 +16,13 @@ from helpers.backends.fast.batch import Chunk, make_batch
 from helpers.backends.fast.blocks import BLOCK_SIZE, blocks_needed
 from helpers.backends.fast.config import LINEAR_NAMES, ModelConfig
 from helpers.backends.fast.ops.torch_ops import Rotation, TorchOps
+from helpers.backends.fast.ops.workload import Format, Workload
 from helpers.kernels.cards import card_of, telling_row_counts
 from helpers.kernels.trust import Comparison
 from helpers.quant import nf4, w8
 
 LENGTHS = (300, 1, 21)
 """The sequences for attention. The first has several splits, and none fills its last block."""
-
-
-class Format(NamedTuple):
-    """A way to pack a matrix: "w8", "nf4" or "gptq". Only GPTQ uses the two numbers."""
-
-    name: str
-    bits: int = 0
-    group_size: int = 0
-
-
-@dataclass(frozen=True)
-class Workload:
-    """What a model will ask of the kernels."""
-
-    config: ModelConfig
-    num_pairs: frozenset[int]
-    """How many pairs of a head RoPE turns, in each kind of layer. A layer with no RoPE turns 0."""
-    formats: frozenset[Format]
 
 
 def compare_ops(workload: Workload, device: torch.device, dtype: torch.dtype) -> Iterator[Comparison]:

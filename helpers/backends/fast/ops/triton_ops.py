@@ -3,10 +3,11 @@
 from torch import Tensor
 from triton.language import constexpr
 
-from helpers.backends.fast.batch import MAX_SHORT_CHUNK, Batch
+from helpers.backends.fast.batch import Batch
 from helpers.backends.fast.blocks import BLOCK_SIZE
 from helpers.backends.fast.kv import LayerPool
 from helpers.backends.fast.ops.torch_ops import Heads, Rotation, TorchOps
+from helpers.backends.fast.steps import MAX_SHORT_CHUNK
 from helpers.kernels import attention, norm, rope, swiglu
 from helpers.kernels.formats import GptqMatrix, Nf4Matrix, W8Matrix
 from helpers.kernels.product import packed_linear
