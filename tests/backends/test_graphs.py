@@ -102,6 +102,17 @@ def test_padding_writes_to_no_block_of_a_full_pool(with_graphs):
     assert backend.store.allocator.capacity == backend.store.allocator.num_in_use == 3
 
 
+def test_a_step_is_put_together_on_the_host_whatever_the_default_device(with_graphs):
+    """A user may have called `torch.set_default_device("cuda")`, and only the host's memory can be pinned."""
+    model = variant("llama3")
+    backend = with_graphs(model, "torch")
+    cache = backend.new_cache()
+    with torch.device("meta"):
+        backend.forward(cache, {0: [1, 2]})
+        logits = backend.forward(cache, {0: [3]})
+    assert_logits(logits[0], model, [1, 2, 3], atol=5e-3)
+
+
 def assert_one_graph_serves_every_kind_of_step(backend, model):
     cache, held = backend.new_cache(), {}
     feed(backend, cache, model, held, {0: 300})

@@ -75,7 +75,7 @@ def flatten(batch: Batch) -> Int[Tensor, " size"]:
     """
     shapes = shapes_of(batch)
     sizes = flat_sizes(shapes)
-    flat = torch.zeros(sum(sizes), dtype=torch.int64)
+    flat = torch.zeros(sum(sizes), dtype=torch.int64, device="cpu")
     by_columns = batch._replace(tables=batch.tables.T)
     for name, part in zip(shapes, flat.split(sizes), strict=True):
         tensor = getattr(by_columns, name)
@@ -109,7 +109,7 @@ def make_batch(chunks: Sequence[Chunk], num_blocks: int | None = None) -> Batch:
         logits_indices += indices[len(indices) - chunk.num_logits :]
     logits_indices = logits_indices or [0]  # A compiled step takes no empty tensor.
     fields = (*zip(*per_token, strict=True), grid, tables, logits_indices)
-    return Batch(*(torch.tensor(field, dtype=torch.int64) for field in fields))
+    return Batch(*(torch.tensor(field, dtype=torch.int64, device="cpu") for field in fields))
 
 
 def longest_table(chunks: Sequence[Chunk]) -> int:

@@ -54,7 +54,7 @@ def bucketed_batch(chunks: Sequence[Chunk], spare_block: int, num_blocks: int) -
     size = bucket(num_tokens)
     padding = [Chunk([0], 0, [spare_block], 0)] * (size - num_tokens)
     batch = make_batch([*chunks, *padding], num_blocks)
-    rows = torch.arange(size)
+    rows = torch.arange(size, device="cpu")
     return batch._replace(
         sequences=rows,
         columns=torch.zeros_like(rows),
@@ -68,7 +68,7 @@ def bucketed_batch(chunks: Sequence[Chunk], spare_block: int, num_blocks: int) -
 def recording(graph: torch.cuda.CUDAGraph, memory_pool: Any, stream: torch.cuda.Stream) -> Iterator[None]:
     with (
         torch.cuda.stream(stream),  # If recording fails, `torch.cuda.graph` does not switch back from the stream.
-        torch.inference_mode(False),  # torch's own recording state is also updated by graphs that are not ours.
+        torch.inference_mode(False),  # The first graph makes tensors that graphs outside this mode update too.
         torch.cuda.graph(graph, memory_pool, stream, capture_error_mode="thread_local"),
         torch.inference_mode(),
     ):

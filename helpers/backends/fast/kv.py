@@ -48,7 +48,7 @@ class Pool:
         self.blocks.index_fill_(3, self._index(blocks), 0)
 
     def _index(self, blocks: list[int]) -> Tensor:
-        return to_device(torch.tensor(blocks, dtype=torch.int64), self.blocks.device)
+        return to_device(torch.tensor(blocks, dtype=torch.int64, device="cpu"), self.blocks.device)
 
 
 class KVStore:
