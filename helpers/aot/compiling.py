@@ -78,5 +78,5 @@ def compile_step(program: ExportedProgram, path: Path, device: torch.device) -> 
         "cpp.dynamic_threads": True,  # Or the package would keep the thread count of the exporting process.
         "cpp.cxx": (inductor_compiler(),),  # On Linux, Inductor would look only for g++.
     }
-    with torch.no_grad(), safe_sdpa(device):  # The compiler chooses SDPA's kernel for good.
+    with torch.no_grad(), safe_sdpa(device):  # The package keeps the SDPA kernel that is chosen now.
         torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=options)

@@ -21,6 +21,7 @@ from helpers.backends.fast.kv import LayerPool
 from helpers.backends.fast.memory import WeightStore
 from helpers.backends.fast.ops.native import load_library
 from helpers.errors import UsageError
+from helpers.kernels.trust import on_device
 from helpers.loading.devices import dtype_name, pick_device, pick_dtype
 from helpers.loading.failures import explaining_failures, first_line
 
@@ -36,18 +37,18 @@ class PackagedStep:
         self.weights: Mapping[str, Tensor] = _read_weights(folder / WEIGHTS_FILE, manifest, device)
         self.device = next(iter(self.weights.values())).device
         self._batch_inputs = format_1.batch_inputs if manifest.format_version == format_1.VERSION else list
-        self._gpu = -1 if self.device.index is None else self.device.index
+        gpu = -1 if self.device.index is None else self.device.index
         lock_free = device.type == "cuda"  # A CUDA graph can't record the waiting that locks involve.
         try:
             # Not aoti_load_package: that probes the CPU by compiling small programs, and so needs a compiler.
-            self._loader = AOTIModelPackageLoader(str(folder / STEP_FILE), "model", lock_free, 1, self._gpu)
+            self._loader = AOTIModelPackageLoader(str(folder / STEP_FILE), "model", lock_free, 1, gpu)
         except RuntimeError as error:
             reason = first_line(error)
             raise UsageError(f"torch can't load {folder / STEP_FILE} ({reason}); copy or export it again.") from error
 
     def __call__(self, pools: Sequence[LayerPool], batch: Batch) -> Float[Tensor, "logits vocab"]:
         check_inputs(pools, batch, self.config, self.dtype, self.device)
-        with torch.cuda.device(self._gpu):  # -1 selects nothing.
+        with on_device(self.device):
             return self._loader.run([*self.weights.values(), *pools, *self._batch_inputs(batch)])[0]
 
 

@@ -1,12 +1,13 @@
 """What each call of torch reads and writes, and the bytes that this adds up to."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 _LOOKUPS = {"__getitem__", "index_select", "gather", "take", "take_along_dim"}
 _TO_PYTHON = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__"}
@@ -29,9 +30,9 @@ class Operations(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         result = func(*args, **kwargs)
-        inputs = list(_tensors_in([*args, *kwargs.values()]))
+        inputs = tensors_in([args, kwargs])
         given = {address(tensor) for tensor in inputs}
-        written = [tensor for tensor in _tensors_in(result) if address(tensor) not in given]
+        written = [tensor for tensor in tensors_in(result) if address(tensor) not in given]
         if name == "__setitem__":
             written, inputs = [args[0][args[1]]], inputs[1:]
         elif name.endswith("_") and not name.endswith("__"):  # It works in place.
@@ -54,12 +55,9 @@ def address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _tensors_in(item)
+def tensors_in(value: Any) -> list[Tensor]:
+    """Find the tensors in nested lists, tuples and dicts."""
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 def bytes_moved(function: Callable[..., Any], *arguments: Any, on_chip: int = 0) -> int:
@@ -79,4 +77,4 @@ def bytes_moved(function: Callable[..., Any], *arguments: Any, on_chip: int = 0)
 
     with torch.no_grad(), Operations(count):
         result = function(*arguments)
-    return sum(counts) + sum(tensor.nbytes for tensor in _tensors_in(result) if address(tensor) in kept)
+    return sum(counts) + sum(tensor.nbytes for tensor in tensors_in(result) if address(tensor) in kept)

@@ -14,7 +14,7 @@ from helpers.kernels.cards import card_of
 
 MAX_SPLITS = 32
 MAX_PARTIALS = 1024
-"""For all of a step's tokens together. This bounds the memory of the partial results."""
+"""About the most splits that a step's tokens get in all. The limit bounds the memory of the partial results."""
 
 
 @triton.jit(do_not_specialize=["table_width", "window", "min_split_keys"])
@@ -64,10 +64,10 @@ def attention_kernel(
     keys_ptr = pool_ptr + kv_head * num_slots * HEAD_DIM
     values_ptr = pool_ptr + (num_kv_heads + kv_head) * num_slots * HEAD_DIM
 
-    # The online softmax: for each head, the best score so far, and two sums that are relative to that score.
-    best = tl.full([TILE_HEADS], -float("inf"), tl.float32)
+    # The online softmax: for each head, the highest score so far, and two sums that are relative to that score.
+    maximum = tl.full([TILE_HEADS], -float("inf"), tl.float32)
     total = tl.zeros([TILE_HEADS], tl.float32)
-    mixed = tl.zeros([TILE_HEADS, TILE_DIM], tl.float32)
+    weighted = tl.zeros([TILE_HEADS, TILE_DIM], tl.float32)
     for tile_start in range(start, end, TILE_KEYS):
         positions = tile_start + tl.arange(0, TILE_KEYS)
         is_key = positions < end
@@ -80,15 +80,15 @@ def attention_kernel(
 
         scores = tl.dot(q, tl.trans(keys), input_precision="ieee") * scale
         scores = tl.where(is_key[None, :], scores, -float("inf"))
-        new_best = tl.maximum(best, tl.max(scores, axis=1))
-        correction = tl.exp(best - new_best)
-        weights = tl.exp(scores - new_best[:, None])
-        total = total * correction + tl.sum(weights, axis=1)
-        mixed = mixed * correction[:, None] + tl.dot(weights.to(values.dtype), values, input_precision="ieee")
-        best = new_best
+        new_maximum = tl.maximum(maximum, tl.max(scores, axis=1))
+        correction = tl.exp(maximum - new_maximum)
+        powers = tl.exp(scores - new_maximum[:, None])
+        total = total * correction + tl.sum(powers, axis=1)
+        weighted = weighted * correction[:, None] + tl.dot(powers.to(values.dtype), values, input_precision="ieee")
+        maximum = new_maximum
 
-    tl.store(partial_ptr + results[:, None] * HEAD_DIM + dims, mixed / total[:, None], head_mask)
-    tl.store(logsumexp_ptr + results, best + tl.log(total), is_head)
+    tl.store(partial_ptr + results[:, None] * HEAD_DIM + dims, weighted / total[:, None], head_mask)
+    tl.store(logsumexp_ptr + results, maximum + tl.log(total), is_head)
 
 
 @triton.jit(do_not_specialize=["num_splits"])

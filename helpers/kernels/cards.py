@@ -11,9 +11,9 @@ import torch
 
 class Card(NamedTuple):
     num_sms: int
-    """Streaming multiprocessors. A launch needs a few programs for each of them to use the whole bandwidth."""
+    """Streaming multiprocessors. To use the whole bandwidth, a launch needs a few programs for each SM."""
     row_tiles: dict[int, int]
-    """Each height of a product's tile of activations, and its stages. A product with more rows goes to cuBLAS."""
+    """Maps each height of a product's tile to the loop's stages. A product with more rows goes to cuBLAS."""
     tile_in: int
     tile_out: int
     """Each program loads all of the activations, so a wider tile means fewer loads of them."""
@@ -45,6 +45,6 @@ def card_of(device: torch.device) -> Card:
     return _gpu(device) if device.type == "cuda" else INTERPRETED
 
 
-def telling_row_counts(card: Card) -> list[int]:
-    """Numbers of rows that, between them, take a product down each of its paths."""
+def row_counts_to_compare(card: Card) -> list[int]:
+    """Return a number of rows for each height of tile, and one that is too large for any tile."""
     return [1, *(size + 1 for size in card.row_tiles)]

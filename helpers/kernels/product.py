@@ -115,7 +115,8 @@ def packed_linear(
 def count_splits(card: Card, num_rows: int, inputs: int, num_column_tiles: int) -> int:
     """Split the inputs until every SM has two programs, unless the partial sums would add much traffic.
 
-    For each output, a split writes and reads 8 bytes a row. 256 inputs in 4 bits are 16 times as many bytes.
+    For each output and row, a split writes 4 bytes and reads them again. So a split gets at least 256 inputs for each
+    row, whose 4-bit weights take 128 bytes: the partial sums then add a sixteenth to the traffic at most.
     """
     wanted = triton.cdiv(2 * card.num_sms, num_column_tiles)
     affordable = inputs // (256 * max(num_rows, 1))

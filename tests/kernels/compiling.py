@@ -72,7 +72,7 @@ def run_transformers_layers(config, dtype):
         replaced, tensors = torch.nn.Linear(config.dim, config.dim), matrix("gptq", config.dim, config.dim, dtype)
         for bits, words in [(4, tensors["weight"]), (8, tensors["weight"].repeat(2, 1))]:
             layer = GptqLinear(replaced, bits, 128, words, tensors["zeros"], tensors["scales"], tensors["order"])
-            for num_rows in cards.telling_row_counts(cards.INTERPRETED):
+            for num_rows in cards.row_counts_to_compare(cards.INTERPRETED):
                 layer.forward_by_kernel(torch.zeros(num_rows, config.dim, dtype=dtype))
 
 

@@ -64,14 +64,14 @@ def shapes_of(batch: Batch) -> Shapes:
 
 
 def flat_sizes(shapes: Shapes) -> list[int]:
-    """Each tensor takes an even number of int64, so that it starts on the 16 bytes that compiled code expects."""
+    """Round each tensor's size up to an even number: compiled code expects addresses that are multiples of 16."""
     return [math.prod(shape) + math.prod(shape) % 2 for shape in shapes.values()]
 
 
 def flatten(batch: Batch) -> Int[Tensor, " size"]:
-    """Put a batch into one tensor, so that it takes one copy.
+    """Put a batch into one tensor, so that one copy takes the whole batch to the device.
 
-    The tables are stored column by column. Narrow tables are then a valid start of a buffer made for wide ones.
+    The tables are stored column by column. Narrow tables then fill just the start of a buffer for wide tables.
     """
     shapes = shapes_of(batch)
     sizes = flat_sizes(shapes)

@@ -68,7 +68,7 @@ def bucketed_batch(chunks: Sequence[Chunk], spare_block: int, num_blocks: int) -
 def recording(graph: torch.cuda.CUDAGraph, memory_pool: Any, stream: torch.cuda.Stream) -> Iterator[None]:
     with (
         torch.cuda.stream(stream),  # If recording fails, `torch.cuda.graph` does not switch back from the stream.
-        torch.inference_mode(False),  # The first graph makes tensors that graphs outside this mode update too.
+        torch.inference_mode(False),  # The first graph creates torch's RNG state, which any later graph updates.
         torch.cuda.graph(graph, memory_pool, stream, capture_error_mode="thread_local"),
         torch.inference_mode(),
     ):

@@ -32,7 +32,7 @@ class GptqTensor:
 
 
 def format_from_shapes(inputs: int, num_words: int, num_groups: int) -> Format:
-    """Work out the bits, and the group size as a power of two. One group for all of the inputs is rounded up."""
+    """Work out the bits and the group size. The size is rounded up to a power of two, as the kernel needs."""
     inputs_per_group = math.ceil(inputs / num_groups)
     return Format("gptq", bits=32 * num_words // inputs, group_size=1 << (inputs_per_group - 1).bit_length())
 

@@ -47,21 +47,28 @@ class Int8Linear(Linear):
 
 
 class SortedGptqLinear(Linear):
-    """GPTQ's packed words, with the inputs sorted by group. Under act-order, `order` sorts the activations alike."""
+    """GPTQ's packed words, with the inputs sorted by group. Under act-order, `order` sorts the activations too."""
 
     scales: Tensor
 
     def __init__(
-        self, ops: TorchOps, words: Tensor, zeros: Tensor, scales: Tensor, order: Tensor | None, bias: Tensor | None
+        self,
+        ops: TorchOps,
+        inputs: int,
+        words: Tensor,
+        zeros: Tensor,
+        scales: Tensor,
+        order: Tensor | None,
+        bias: Tensor | None,
     ) -> None:
         super().__init__(ops, words.shape[1], words, bias)
         self.zeros, self.scales, self.order = zeros, scales, order
+        _, self.bits, self.group_size = format_from_shapes(inputs, len(words), len(scales))
 
     def __call__(self, x: Float[Tensor, "token in"]) -> Float[Tensor, "token out"]:
         if self.order is not None:
             x = x.index_select(1, self.order)
-        _, bits, group_size = format_from_shapes(x.shape[1], len(self.weight), len(self.scales))
-        return self.ops.gptq_linear(x, self.weight, self.zeros, self.scales, self.bias, bits, group_size)
+        return self.ops.gptq_linear(x, self.weight, self.zeros, self.scales, self.bias, self.bits, self.group_size)
 
 
 class Nf4Linear(Linear):
@@ -77,13 +84,13 @@ class Nf4Linear(Linear):
 
 def find_linear(config: ModelConfig, weights: Mapping[str, Tensor], ops: TorchOps, name: str) -> Linear:
     """Make the layer whose tensors are stored under `name`, such as "3.qkv" or "head"."""
-    outputs, _ = config.linear_shape(name.rpartition(".")[2])
+    outputs, inputs = config.linear_shape(name.rpartition(".")[2])
     weight, bias = weights[f"{name}.weight"], weights.get(f"{name}.bias")
     if f"{name}.absmax" in weights:
         return Nf4Linear(ops, weight, weights[f"{name}.absmax"], weights["nf4_levels"], bias)
     if f"{name}.zeros" in weights:
         zeros, scales, order = weights[f"{name}.zeros"], weights[f"{name}.scales"], weights.get(f"{name}.order")
-        return SortedGptqLinear(ops, weight, zeros, scales, order, bias)
+        return SortedGptqLinear(ops, inputs, weight, zeros, scales, order, bias)
     if f"{name}.scales" in weights:
         return Int8Linear(ops, outputs, weight, weights[f"{name}.scales"], bias)
     return Linear(ops, outputs, weight, bias)

@@ -65,8 +65,11 @@ def from_transformers(model: Any, dtype: torch.dtype, quant: str | None) -> Sour
     model = uncompiled(unwrap(model))
     if has_adapter(model):
         refuse_adapter_in_nf4(quant)
-    stays_packed = gptq_layers(model) and not has_adapter(model)
-    model = text_model_of(model) if stays_packed else plain_copy(model, dtype)
+        model = plain_copy(model, dtype)
+    elif gptq_layers(model):
+        model = text_model_of(model)  # The layers stay packed until the ops have been chosen.
+    else:
+        model = plain_copy(model, dtype)
     require_supported(model.config, quant)
     config = deepcopy(model.config)
     vars(config).pop("quantization_config", None)

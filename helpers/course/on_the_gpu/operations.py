@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from helpers.course.traffic import address, tensors_in
 
 
 class Operation(NamedTuple):
@@ -32,8 +33,8 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        given = {_address(tensor) for tensor in _tensors_in(args)}
-        is_view = not function._schema.is_mutable and all(_address(tensor) in given for tensor in _tensors_in(result))
+        given = {address(tensor) for tensor in tensors_in(args)}
+        is_view = not function._schema.is_mutable and all(address(tensor) in given for tensor in tensors_in(result))
         if not is_view:
             self.calls.append(Call(function, args, kwargs or {}, result))
         return result
@@ -57,7 +58,7 @@ def operations_of(action: Callable[[], Any]) -> tuple[list[Operation], dict[str,
         return name
 
     for call in record_calls(action)[0]:  # The calls keep every tensor alive, so no two tensors share an address.
-        name, inputs = call.function.overloadpacket.__name__, _tensors_in([call.args, call.kwargs])
+        name, inputs = call.function.overloadpacket.__name__, tensors_in([call.args, call.kwargs])
         if name in ("embedding", "index_select"):  # These read only the rows that they pick.
             operation = Operation(name, [named(inputs[0], call.result.nbytes), named(inputs[1])], named(call.result))
         elif name == "index_copy_":  # This writes only the rows that it is given.
@@ -82,11 +83,3 @@ def needed_after(groups: Sequence[Sequence[Operation]]) -> list[set[str]]:
         {one.output for one in group if last_reader.get(one.output) != index} | {group[-1].output}
         for index, group in enumerate(groups)
     ]
-
-
-def _tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
-
-
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()

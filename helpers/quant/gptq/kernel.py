@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from helpers.kernels.cards import card_of, telling_row_counts
+from helpers.kernels.cards import card_of, row_counts_to_compare
 from helpers.kernels.trust import Comparison, can_use_kernels
 from helpers.quant.gptq.linear import GptqLinear, gptq_layers
 
@@ -27,6 +27,6 @@ def _compare(layers: Sequence[GptqLinear], device: torch.device, dtype: torch.dt
     generator = torch.Generator().manual_seed(0)
     one_of_each_kind = {(layer.in_features, layer.out_features, layer.bits): layer for layer in layers}
     for layer in one_of_each_kind.values():
-        for num_rows in telling_row_counts(card_of(device)):
+        for num_rows in row_counts_to_compare(card_of(device)):
             x = torch.randn(num_rows, layer.in_features, generator=generator, device="cpu").to(device, dtype)
             yield Comparison("GPTQ", layer.forward_by_kernel(x), layer.forward_by_torch(x))

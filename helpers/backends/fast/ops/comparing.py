@@ -17,7 +17,7 @@ from helpers.backends.fast.blocks import BLOCK_SIZE, blocks_needed
 from helpers.backends.fast.config import LINEAR_NAMES, ModelConfig
 from helpers.backends.fast.ops.torch_ops import Rotation, TorchOps
 from helpers.backends.fast.ops.workload import Format, Workload
-from helpers.kernels.cards import card_of, telling_row_counts
+from helpers.kernels.cards import card_of, row_counts_to_compare
 from helpers.kernels.trust import Comparison
 from helpers.quant import nf4, w8
 
@@ -87,9 +87,9 @@ class Trial:
             yield from self.compare("attend_to_pool", turned, poisoned, batch, window, config.head_dim**-0.5)
 
     def products(self, weight_format: Format, shapes: Iterable[tuple[int, int]]) -> Iterator[Comparison]:
-        """A few outputs stand for all. Triton only tells apart the sizes that 16 divides from the others."""
+        """Use small matrices. Triton compiles one kernel for sizes that are multiples of 16, and one for the rest."""
         narrow_shapes = {(80 + outputs % 16, size) for outputs, inputs in shapes for size in (inputs, 48 + inputs % 16)}
-        for (outputs, inputs), num_rows in product(sorted(narrow_shapes), telling_row_counts(card_of(self.device))):
+        for (outputs, inputs), num_rows in product(sorted(narrow_shapes), row_counts_to_compare(card_of(self.device))):
             yield from self.product(weight_format, num_rows, inputs, outputs)
 
     def product(self, weight_format: Format, num_rows: int, inputs: int, outputs: int) -> Iterator[Comparison]:
