@@ -1,0 +1,1 @@
+"""The weights in llama.cpp's GGUF files. `loading/gguf` reads their headers."""
