@@ -50,5 +50,5 @@ def check_pairing(checkpoint: Checkpoint, quant: str | None, fast: bool) -> None
     problem = f"{checkpoint.name} is already quantized with {method}"
     if quant:
         raise UsageError(f"{problem}; leave quant out, or pass the unquantized model.")
-    if fast and method != "gptq":
+    if fast and method not in ("gptq", "bitsandbytes"):
         raise UsageError(f"{problem}; leave fast out, or pass the unquantized model with quant='w8'.")

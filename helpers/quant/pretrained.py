@@ -47,7 +47,7 @@ def load_pretrained(checkpoint: Checkpoint, quant: str | None, device_map: Devic
     _check_tensors(checkpoint, loading_info)
     if uses_bnb:
         _check_quantized_shapes(name, model)
-        bnb.prepare_for_inference(model, dtype)
+        bnb.prepare_for_inference(model, model.get_input_embeddings().weight.dtype if dtype == "auto" else dtype)
     if device_map == SEQUENTIAL:
         warn_if_offloaded(name, model)
     return model

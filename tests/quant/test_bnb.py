@@ -27,9 +27,8 @@ def test_every_layer_is_quantized_and_survives_saving(architecture, quant, tmp_p
     model.save_pretrained(tmp_path / "saved")
     lm.tokenizer.save_pretrained(tmp_path / "saved")
     assert torch.equal(logits(helpers.load(tmp_path / "saved", device="cpu").as_transformers()), answer)
-    for options in ({"quant": "nf4"}, {"fast": True}):
-        with pytest.raises(helpers.UsageError, match="already quantized with bitsandbytes"):
-            helpers.load(tmp_path / "saved", **options)
+    with pytest.raises(helpers.UsageError, match="already quantized with bitsandbytes"):
+        helpers.load(tmp_path / "saved", quant="nf4")
     assert mean_kl(answer, logits(dequantize_model(model))) < {"nf4": 1e-6, "int8": 0.02}[quant]
     for name, weight in helpers.load(base, device="cpu").as_transformers().named_parameters():
         assert relative_error(weight, model.get_parameter(name)) < {"nf4": 0.11, "int8": 0.01}[quant]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from helpers.backends.fast.config import ModelConfig
 from helpers.backends.fast.rope import FIXED_ROPE_TYPES, rope_frequencies, rope_settings
 from helpers.errors import UsageError
-from helpers.loading.config import head_dim_of
+from helpers.loading.config import head_dim_of, quantization_method
 from helpers.loading.limits import short_context
 
 # For each part of our layer, the checkpoint's modules that hold the part's weights. If a part has several modules,
@@ -133,9 +133,8 @@ def require_supported(config: Any, quant: str | None = None) -> None:
 def _obstacle(config: Any) -> str | None:
     if config.model_type not in FAMILIES:
         return f"the {config.model_type} architecture"
-    quantization = dict(getattr(config, "quantization_config", None) or {})
-    if quantization and quantization.get("quant_method") != "gptq":
-        return "quantized checkpoints other than GPTQ"
+    if (method := quantization_method(config)) not in (None, "gptq", "bitsandbytes"):
+        return f"checkpoints quantized with {method}"
     if _activation(config) not in ("silu", "gelu_pytorch_tanh"):
         return f"the {_activation(config)} activation"
     if getattr(config, "use_bidirectional_attention", False):

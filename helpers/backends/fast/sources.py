@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from helpers.backends.fast.bnb_weights import join_nf4_tensors, require_nf4, weight_of_layer
 from helpers.backends.fast.families import FAMILIES, read_config, require_supported
 from helpers.backends.fast.gptq import GptqTensor, packed_format
 from helpers.backends.fast.model import Model
@@ -18,10 +19,12 @@ from helpers.backends.fast.weights import build_model
 from helpers.loading.checkpoint import Checkpoint
 from helpers.loading.multimodal import TEXT_KEY_MAPPING, is_multimodal, text_model_of
 from helpers.loading.objects import check_model_object, uncompiled, unwrap
+from helpers.quant.bnb import is_bnb
 from helpers.quant.gptq.linear import gptq_layers
 from helpers.quant.lora import has_adapter
 from helpers.quant.models import load_plain, plain_copy, read_checked_gptq
 from helpers.quant.options import refuse_adapter_in_nf4
+from helpers.quant.pretrained import load_pretrained
 
 
 class Source(NamedTuple):
@@ -45,19 +48,12 @@ class Source(NamedTuple):
 
 
 def from_checkpoint(checkpoint: Checkpoint, dtype: torch.dtype, quant: str | None) -> Source:
-    """Plain safetensors are read from their files. An adapter, GPTQ or a .bin file is first loaded as a model."""
     require_supported(checkpoint.text_config, quant)  # Before any weight is downloaded.
-    if checkpoint.adapter is None and checkpoint.quantized == "gptq":
-        checkpoint.refuse_adapter_among_weights()
-        return from_transformers(read_checked_gptq(checkpoint, dtype), dtype, quant)
-    is_plain = checkpoint.adapter is None and checkpoint.quantized is None
-    files = checkpoint.safetensors_files() if is_plain else []
-    if not files:
-        return from_transformers(load_plain(checkpoint, dtype), dtype, quant)
-    tensors: Mapping[str, Stored] = tensors_in(files)
-    if is_multimodal(checkpoint.config):
-        tensors = _text_tensors(tensors)
-    return Source(checkpoint.text_config, checkpoint.generation_config(), tensors)
+    if checkpoint.quantized == "bitsandbytes":
+        require_nf4(checkpoint)
+    if checkpoint.adapter is None:
+        return _read_base(checkpoint, dtype)
+    return _from_model(load_plain(checkpoint, dtype), dtype)
 
 
 def from_transformers(model: Any, dtype: torch.dtype, quant: str | None) -> Source:
@@ -65,17 +61,41 @@ def from_transformers(model: Any, dtype: torch.dtype, quant: str | None) -> Sour
     model = uncompiled(unwrap(model))
     if has_adapter(model):
         refuse_adapter_in_nf4(quant)
-        model = plain_copy(model, dtype)
-    elif gptq_layers(model):
-        model = text_model_of(model)  # The layers stay packed until the ops have been chosen.
-    else:
-        model = plain_copy(model, dtype)
+    is_packed = bool(gptq_layers(model)) or any(map(is_bnb, model.modules()))
+    model = text_model_of(model) if is_packed and not has_adapter(model) else plain_copy(model, dtype)
     require_supported(model.config, quant)
-    config = deepcopy(model.config)
-    vars(config).pop("quantization_config", None)
+    return _from_model(model, dtype)
+
+
+def _read_base(checkpoint: Checkpoint, dtype: torch.dtype) -> Source:
+    """Read a checkpoint that has no adapter. Safetensors stay in their files, but a .bin file is loaded whole."""
+    if checkpoint.quantized == "gptq":
+        checkpoint.refuse_adapter_among_weights()
+        return _from_model(text_model_of(read_checked_gptq(checkpoint, dtype)), dtype)
+    files = checkpoint.safetensors_files()
+    if not files:
+        model = load_pretrained(checkpoint, None, {"": torch.device("cpu")}, "auto")
+        return _from_model(text_model_of(model), dtype)
+    tensors: Mapping[str, Stored] = tensors_in(files)
+    if is_multimodal(checkpoint.config):
+        tensors = _text_tensors(tensors)
+    if checkpoint.quantized == "bitsandbytes":
+        tensors = join_nf4_tensors(checkpoint.name, tensors, dtype)
+    return Source(_without_quantization(checkpoint.text_config), checkpoint.generation_config(), tensors)
+
+
+def _from_model(model: Any, dtype: torch.dtype) -> Source:
+    """Share the weights of a text model that has no adapter. Packed layers stay packed."""
     tensors: dict[str, Stored] = dict(model.named_parameters(remove_duplicate=False))
     tensors |= {f"{name}.weight": GptqTensor(layer, dtype) for name, layer in gptq_layers(model).items()}
-    return Source(config, deepcopy(model.generation_config), tensors)
+    tensors |= {f"{name}.weight": weight_of_layer(each, dtype) for name, each in model.named_modules() if is_bnb(each)}
+    return Source(_without_quantization(model.config), deepcopy(model.generation_config), tensors)
+
+
+def _without_quantization(config: Any) -> Any:
+    config = deepcopy(config)
+    vars(config).pop("quantization_config", None)
+    return config
 
 
 def _text_tensors(tensors: Mapping[str, Stored]) -> dict[str, Stored]:

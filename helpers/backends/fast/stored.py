@@ -10,6 +10,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from helpers.backends.fast.gptq import GptqTensor
+from helpers.quant.bnb import Nf4Tensor
 
 MIN_PIECE_SIZE = 2**18
 PIECES_IN_A_LARGE_TENSOR = 64
@@ -30,7 +31,7 @@ class FileTensor:
             return opened.get_slice(self.name)[rows]
 
 
-Stored = Tensor | FileTensor | GptqTensor
+Stored = Tensor | FileTensor | GptqTensor | Nf4Tensor
 
 
 def tensors_in(files: Iterable[Path]) -> dict[str, FileTensor]:
