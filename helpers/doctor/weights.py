@@ -1,5 +1,6 @@
-"""Faults in the weights: overflows, layers that differ from the reference's, and misread GPTQ layers."""
+"""Faults in the weights: overflows, layers that differ from the reference's, and misread quantized layers."""
 
+from collections import Counter
 from collections.abc import Iterator
 from math import log
 from typing import Any
@@ -12,30 +13,43 @@ from helpers.axes import Float, Int
 from helpers.doctor.report import Finding, Report
 from helpers.loading.devices import dtype_name
 from helpers.loading.objects import evaluating
-from helpers.quant.damage import mean_kl
+from helpers.quant.damage import mean_kl, relative_error
 from helpers.quant.gptq.formats import format_cure, seems_mislabelled
+from helpers.quant.gptq.layouts import original_format
 from helpers.quant.gptq.linear import GptqLinear, gptq_layers
 from helpers.quant.gptq.settings import Settings
+from helpers.quant.rescaling import is_norm
 from helpers.quant.tracing import LayerTrace, plain_name, trace_layers
 
 FP16_MAX = torch.finfo(torch.float16).max
 HEAVY_DAMAGE = 1.0  # A KL divergence, in nats per token.
+NORM_TOLERANCE = 0.005  # Casting a norm to bf16 changes it by less.
 
 
 def examine_weights(
     model: Any, ids: Int[Tensor, "batch seq"], reference: Any, tolerance: float | None, is_text: bool
 ) -> Report:
-    traces, logits = trace_layers(model, ids, reference, tolerance)
+    stored_as = original_format(model)
+    is_rescaled = stored_as != "GPTQ" and reference is not None and _norms_differ(model, reference)
+    traces, logits = trace_layers(model, ids, reference, tolerance, is_rescaled=is_rescaled)
     misreads = dict(_misreads(model))
     findings = [_find_overflow(traces, model.dtype)]
     if misreads:
         name, cause = next(iter(misreads.items()))
-        findings.append(Finding("fault", "GPTQ", f"{name} {cause} Layers affected: {len(misreads)}."))
+        findings.append(Finding("fault", stored_as, f"{name} {cause} Layers affected: {len(misreads)}."))
+    elif stored_as != "GPTQ":
+        findings.append(Finding("ok", stored_as, _describe_layers(model)))
     elif (layers := gptq_layers(model).values()) and seems_mislabelled(layers):
         message = f"The zero points average one level from the middle, so probably {format_cure(layers)}."
         findings.append(Finding("fault", "GPTQ", message))
     first_bad_layer = next((trace.name for trace in traces if trace.is_bad or trace.name in misreads), None)
     kl = None
+    if is_rescaled:
+        message = (
+            "The norms differ from the reference's, as after AWQ or SmoothQuant, so they are not compared, "
+            "and each linear layer is compared after fitting a scale to each of its inputs and outputs."
+        )
+        findings.append(Finding("note", "rescaling", message))
     if reference is not None:
         findings.append(_compare_layers(traces))
     if logits.isfinite().all():
@@ -45,6 +59,27 @@ def examine_weights(
         elif is_text:
             findings.append(_fluency(ids, logits))
     return Report(tuple(findings), first_bad_layer, kl)
+
+
+def _norms_differ(model: Any, reference: Any) -> bool:
+    """A compressed-tensors config doesn't say whether its channels were rescaled, so look at the norms."""
+    norms = {plain_name(name): module for name, module in model.named_modules() if is_norm(module)}
+    return any(
+        relative_error(expected.weight.float().cpu(), norms[name].weight.float().cpu()) > NORM_TOLERANCE
+        for name, expected in reference.named_modules()
+        if name in norms
+    )
+
+
+def _describe_layers(model: Any) -> str:
+    counts = Counter(
+        (layer.bits, layer.group_size if len(layer.scales) > 1 else 0) for layer in gptq_layers(model).values()
+    )
+    kinds = [
+        f"{count} of {bits} bits " + (f"in groups of {size}" if size else "with one scale for each output")
+        for (bits, size), count in counts.most_common()
+    ]
+    return f"layers: {', '.join(kinds)}"
 
 
 def _find_overflow(traces: list[LayerTrace], dtype: torch.dtype) -> Finding:

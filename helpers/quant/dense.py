@@ -25,7 +25,10 @@ def dequantize_model(model: Any) -> Any:
     dtype = model.get_input_embeddings().weight.dtype
     names = [name for name, layer in model.named_modules() if isinstance(layer, GptqLinear) or bnb.is_bnb(layer)]
     if not names and getattr(model, "is_quantized", False):
-        raise UsageError("Only GPTQ and bitsandbytes weights can be dequantized; start from the unquantized model.")
+        raise UsageError(
+            "This model's quantized layers can't be dequantized; start from the unquantized model, or from a GPTQ, "
+            "AWQ, W4A16, W8A16 or bitsandbytes checkpoint that helpers.load has read."
+        )
     for name in names:
         model.set_submodule(name, _plain_layer(model.get_submodule(name), dtype))
     for attribute in QUANTIZATION_ATTRIBUTES:  # With these, save_pretrained would write packed weights.

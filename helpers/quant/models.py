@@ -17,8 +17,9 @@ from helpers.quant import lora
 from helpers.quant.dense import cast_parameters, dequantize_model
 from helpers.quant.gptq.formats import check_checkpoint_format
 from helpers.quant.gptq.kernel import use_kernel_where_it_works
+from helpers.quant.gptq.layouts import PACKED_METHODS
 from helpers.quant.gptq.reading import read_gptq
-from helpers.quant.options import check_pairing, check_quant
+from helpers.quant.options import check_pairing, check_quant, transformers_can_load
 from helpers.quant.pretrained import load_pretrained
 
 
@@ -29,10 +30,10 @@ def load_gptq(
     *,
     revision: str | None = None,
 ) -> Any:
-    """Load a GPTQ folder or Hub name as a transformers model whose weights stay packed. It needs no tokenizer."""
+    """Load a GPTQ, AWQ or compressed-tensors checkpoint as a packed transformers model. It needs no tokenizer."""
     checkpoint = Checkpoint.find(path, revision=revision)
     check_pairing(checkpoint, None, fast=False)
-    if checkpoint.quantized != "gptq":
+    if checkpoint.quantized not in PACKED_METHODS:
         raise UsageError(f"{path} has no GPTQ settings in config.json or quantize_config.json; use helpers.load.")
     return load_model(checkpoint, device=device, dtype=dtype)
 
@@ -54,8 +55,10 @@ def load_model(
     chosen_device = pick_device(device)
     dtype = pick_dtype(dtype, chosen_device)
     device_map = pick_device_map(device, chosen_device)
-    if checkpoint.quantized == "gptq":
-        model = read_checked_gptq(checkpoint, dtype) if check_format else read_gptq(checkpoint, dtype)
+    model = _read_packed(checkpoint, dtype) if checkpoint.quantized in PACKED_METHODS else None
+    if model is not None:
+        if check_format:
+            check_checkpoint_format(checkpoint.name, model)
         model = place(model, device_map)
         use_kernel_where_it_works(model, dtype)
     else:
@@ -63,11 +66,14 @@ def load_model(
     return model if checkpoint.adapter is None else lora.attach(model, checkpoint.adapter)
 
 
-def read_checked_gptq(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
-    """Read a GPTQ checkpoint on the CPU, unless its zero points contradict its `checkpoint_format`."""
-    model = read_gptq(checkpoint, dtype)
-    check_checkpoint_format(checkpoint.name, model)
-    return model
+def _read_packed(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    """Read a checkpoint on the CPU. Return None if that fails and transformers has a reader of its own."""
+    try:
+        return read_gptq(checkpoint, dtype)
+    except UsageError:
+        if transformers_can_load(checkpoint):
+            return None
+        raise
 
 
 def load_unquantized(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:

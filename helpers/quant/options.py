@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Sequence
 
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+from transformers.utils import is_compressed_tensors_available
 
 from helpers.errors import UsageError, blaming
 from helpers.loading.checkpoint import Checkpoint
-from helpers.quant.gptq.settings import Settings
+from helpers.quant.gptq.layouts import PACKED_METHODS, read_layout
 
 
 def check_option_names(names: Iterable[str], known: Sequence[str]) -> None:
@@ -35,6 +36,11 @@ def refuse_adapter_in_nf4(quant: str | None) -> None:
         )
 
 
+def transformers_can_load(checkpoint: Checkpoint) -> bool:
+    """With the compressed-tensors package, transformers loads the checkpoints of that format that we can't read."""
+    return checkpoint.quantized == "compressed-tensors" and is_compressed_tensors_available()
+
+
 def check_pairing(checkpoint: Checkpoint, quant: str | None, fast: bool) -> None:
     """Refuse a checkpoint that can't be read, or that can't be loaded with these options."""
     if fast and checkpoint.adapter is not None:
@@ -42,13 +48,14 @@ def check_pairing(checkpoint: Checkpoint, quant: str | None, fast: bool) -> None
     method = checkpoint.quantized
     if method is None:
         return
-    if method in ("gptq", "awq", "marlin"):
-        with blaming(checkpoint.name):
-            Settings.from_config(checkpoint.config.quantization_config)
+    if method in (*PACKED_METHODS, "marlin"):
+        if fast or not transformers_can_load(checkpoint):
+            with blaming(checkpoint.name):
+                read_layout(checkpoint.config)
     elif method not in ("bitsandbytes", *AUTO_QUANTIZER_MAPPING):  # transformers would run the weights as if plain.
         raise UsageError(f"{checkpoint.name} is quantized with {method}, which nothing here reads; use a GPTQ release.")
     problem = f"{checkpoint.name} is already quantized with {method}"
     if quant:
         raise UsageError(f"{problem}; leave quant out, or pass the unquantized model.")
-    if fast and method not in ("gptq", "bitsandbytes"):
+    if fast and method not in ("bitsandbytes", *PACKED_METHODS):
         raise UsageError(f"{problem}; leave fast out, or pass the unquantized model with quant='w8'.")

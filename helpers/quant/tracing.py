@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from helpers.axes import Float, Int
 from helpers.loading.objects import evaluating
 from helpers.quant.damage import relative_error
-from helpers.quant.gptq.linear import GptqLinear
+from helpers.quant.gptq.linear import GptqLinear, is_linear
+from helpers.quant.rescaling import is_norm, run_rescaled
 
 TOLERANCE = 0.3
 """The relative error that is allowed in the output of any layer except a GPTQ layer. NF4 causes about 0.1."""
@@ -42,11 +43,22 @@ class LayerTrace:
 
 @torch.no_grad()
 def trace_layers(
-    model: Any, ids: Int[Tensor, "batch seq"], reference: Any = None, tolerance: float | None = None
+    model: Any,
+    ids: Int[Tensor, "batch seq"],
+    reference: Any = None,
+    tolerance: float | None = None,
+    *,
+    is_rescaled: bool = False,
 ) -> tuple[list[LayerTrace], Float[Tensor, "batch seq vocab"]]:
-    """Run the model once, and return its logits and a trace of every module, in the order in which they finish."""
+    """Run the model once, and return its logits and a trace of every module, in the order in which they finish.
+
+    If the model `is_rescaled` as by AWQ, a linear layer is compared after a scale is fitted to each of its inputs and
+    outputs, and the norms are not compared.
+    """
     reference_modules = [] if reference is None else reference.named_modules()
     reference_layers = {plain_name(name): module for name, module in reference_modules if _has_weights(module)}
+    if is_rescaled:
+        reference_layers = {name: layer for name, layer in reference_layers.items() if not is_norm(layer)}
     traces: list[LayerTrace] = []
     comparing = False
 
@@ -59,7 +71,10 @@ def trace_layers(
         error, allowed = None, TOLERANCE
         if inputs is not None and len(args) == 1 and name in reference_layers and _has_weights(layer):
             comparing = True  # If the two models share a module, running the reference's layer calls this hook.
-            expected = _run_layer(reference_layers[name], inputs, reference.dtype).to(output.device)
+            if is_rescaled and isinstance(layer, GptqLinear) and is_linear(reference_layers[name]):
+                expected = run_rescaled(reference_layers[name], layer, inputs)
+            else:
+                expected = _run_layer(reference_layers[name], inputs, reference.dtype).to(output.device)
             comparing = False
             width = min(expected.shape[-1], output.shape[-1])  # A fine-tune may have added tokens.
             error = relative_error(expected[..., :width], output[..., :width])

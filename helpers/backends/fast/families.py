@@ -8,6 +8,7 @@ from helpers.backends.fast.rope import FIXED_ROPE_TYPES, rope_frequencies, rope_
 from helpers.errors import UsageError
 from helpers.loading.config import head_dim_of, quantization_method
 from helpers.loading.limits import short_context
+from helpers.quant.gptq.layouts import PACKED_METHODS
 
 # For each part of our layer, the checkpoint's modules that hold the part's weights. If a part has several modules,
 # their matrices are stacked into one.
@@ -133,7 +134,7 @@ def require_supported(config: Any, quant: str | None = None) -> None:
 def _obstacle(config: Any) -> str | None:
     if config.model_type not in FAMILIES:
         return f"the {config.model_type} architecture"
-    if (method := quantization_method(config)) not in (None, "gptq", "bitsandbytes"):
+    if (method := quantization_method(config)) not in (None, "bitsandbytes", *PACKED_METHODS):
         return f"checkpoints quantized with {method}"
     if _activation(config) not in ("silu", "gelu_pytorch_tanh"):
         return f"the {_activation(config)} activation"

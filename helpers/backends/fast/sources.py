@@ -13,6 +13,7 @@ from helpers.backends.fast.gptq import GptqTensor, packed_format
 from helpers.backends.fast.model import Model
 from helpers.backends.fast.ops.torch_ops import TorchOps
 from helpers.backends.fast.ops.workload import Format, Workload
+from helpers.backends.fast.packed_files import packed_tensors
 from helpers.backends.fast.rope import rope_frequencies
 from helpers.backends.fast.stored import Stored, tensors_in
 from helpers.backends.fast.weights import build_model
@@ -20,9 +21,10 @@ from helpers.loading.checkpoint import Checkpoint
 from helpers.loading.multimodal import TEXT_KEY_MAPPING, is_multimodal, text_model_of
 from helpers.loading.objects import check_model_object, uncompiled, unwrap
 from helpers.quant.bnb import is_bnb
+from helpers.quant.gptq.layouts import PACKED_METHODS
 from helpers.quant.gptq.linear import gptq_layers
 from helpers.quant.lora import has_adapter
-from helpers.quant.models import load_plain, plain_copy, read_checked_gptq
+from helpers.quant.models import load_plain, plain_copy
 from helpers.quant.options import refuse_adapter_in_nf4
 from helpers.quant.pretrained import load_pretrained
 
@@ -69,14 +71,14 @@ def from_transformers(model: Any, dtype: torch.dtype, quant: str | None) -> Sour
 
 def _read_base(checkpoint: Checkpoint, dtype: torch.dtype) -> Source:
     """Read a checkpoint that has no adapter. Safetensors stay in their files, but a .bin file is loaded whole."""
-    if checkpoint.quantized == "gptq":
-        checkpoint.refuse_adapter_among_weights()
-        return _from_model(text_model_of(read_checked_gptq(checkpoint, dtype)), dtype)
-    files = checkpoint.safetensors_files()
-    if not files:
+    tensors: Mapping[str, Stored]
+    if checkpoint.quantized in PACKED_METHODS:
+        tensors = packed_tensors(checkpoint, dtype)
+    elif files := checkpoint.safetensors_files():
+        tensors = tensors_in(files)
+    else:
         model = load_pretrained(checkpoint, None, {"": torch.device("cpu")}, "auto")
         return _from_model(text_model_of(model), dtype)
-    tensors: Mapping[str, Stored] = tensors_in(files)
     if is_multimodal(checkpoint.config):
         tensors = _text_tensors(tensors)
     if checkpoint.quantized == "bitsandbytes":

@@ -1,5 +1,6 @@
-"""Finding a GPTQ checkpoint's tensors, and giving them the names that the model has for them."""
+"""Finding a quantized checkpoint's tensors, and the names that the model has for them."""
 
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +16,26 @@ from helpers.loading.failures import explaining_failures
 from helpers.loading.files import check_weight_files, find_weight_files
 from helpers.loading.hub import fetch_folder
 
-PARTS = ("qweight", "qzeros", "scales", "g_idx")
-"""The tensors that stand in for a quantized layer's weight."""
+
+def find_files(checkpoint: Checkpoint) -> list[Path]:
+    if checkpoint.quantized == "gptq":
+        return _gptq_files(checkpoint.name, checkpoint.revision)
+    if files := checkpoint.safetensors_files():
+        return files
+    raise UsageError(f"{checkpoint.name} has its quantized weights in .bin files; use a release in safetensors.")
 
 
-def read_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    files = _weight_files(checkpoint.name, checkpoint.revision)
+def read_tensors(checkpoint: Checkpoint, files: Iterable[Path]) -> dict[str, Tensor]:
+    """Map the files into memory. A tensor is read from the disk only when it is used."""
     with explaining_failures(checkpoint.name, checkpoint.revision):
         return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 
-def rename_tensors(tensors: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
-    """Rename tensors as `from_pretrained` does. For example, GPT-NeoX's files call its lm_head embed_out."""
+def match_names(stored_names: Iterable[str], parts: Collection[str], model: Any) -> dict[str, str]:
+    """From the model's name for each tensor to its name in the files. `parts` stand in for a layer's weight.
+
+    Tensors are renamed as in `from_pretrained`. For example, GPT-NeoX's files call its lm_head embed_out.
+    """
     transforms = get_model_conversion_mapping(model)
     renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
     converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
@@ -38,23 +47,24 @@ def rename_tensors(tensors: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
             return name if name in slots else new_name
         if conversion is not None:
             raise UsageError(
-                f"transformers splits, fuses or reorders {name} as it loads, which the GPTQ reader can't do; "
+                f"transformers splits, fuses or reorders {name} as it loads, which can't be done to packed weights; "
                 "load the unquantized model with quant='nf4'."
             )
         return str(new_name)
 
-    renamed = {}
-    for name, tensor in tensors.items():
+    matched = {}
+    for name in stored_names:
         layer, _, part = name.rpartition(".")
-        if part in (*PARTS, "bias"):  # The model may have no such tensor, so follow the layer's weight.
+        if part in (*parts, "bias"):  # The model may have no such tensor, so follow the layer's weight.
             new_layer = rename(f"{layer}.weight").removesuffix(".weight")
-            renamed[f"{new_layer}.{part}"] = tensor
+            matched[f"{new_layer}.{part}"] = name
+            matched.setdefault(f"{new_layer}.weight", f"{layer}.weight")
         else:
-            renamed[rename(name)] = tensor
-    return renamed
+            matched[rename(name)] = name
+    return matched
 
 
-def _weight_files(name: str, revision: str | None) -> list[Path]:
+def _gptq_files(name: str, revision: str | None) -> list[Path]:
     """Older quantizers name the file after their settings, as in gptq_model-4bit-128g.safetensors."""
     folder = fetch_folder(name, ["*.json", "*.safetensors"], revision)
     indexes = sorted(index.name for index in folder.glob("*.safetensors.index.json"))

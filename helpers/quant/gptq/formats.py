@@ -11,6 +11,7 @@ from statistics import mean, stdev
 from typing import Any
 
 from helpers.errors import UsageError
+from helpers.quant.gptq.layouts import original_format
 from helpers.quant.gptq.linear import GptqLinear, gptq_layers
 
 SAMPLES_PER_LAYER = 4096
@@ -20,6 +21,8 @@ SHIFT_TOLERANCE = 0.3  # In levels.
 
 def check_checkpoint_format(name: str, model: Any) -> None:
     """Refuse a label that is certainly wrong, and warn of one that is probably wrong. This reads no weights."""
+    if original_format(model) != "GPTQ":  # The other formats store a zero point in only one way.
+        return
     layers = gptq_layers(model).values()
     if layers and all(map(_is_shifted_symmetric, layers)):
         raise UsageError(f"Every zero point of {name} is one level from the middle, so {format_cure(layers)}.")

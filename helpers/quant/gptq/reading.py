@@ -1,7 +1,9 @@
-"""Reading a GPTQ checkpoint into a transformers model. The quantized layers stay packed throughout."""
+"""Reading a GPTQ, AWQ or compressed-tensors checkpoint into a transformers model. The quantized layers stay packed."""
 
+from copy import deepcopy
 from math import ceil
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import init_empty_weights
@@ -12,26 +14,49 @@ from helpers.loading.checkpoint import Checkpoint
 from helpers.loading.failures import explaining_failures
 from helpers.loading.quiet import quietly
 from helpers.loading.tensors import check_unused_tensors, refuse_wrong_shape
-from helpers.quant.gptq.files import PARTS, read_tensors, rename_tensors
+from helpers.quant.gptq.files import find_files, match_names, read_tensors
+from helpers.quant.gptq.layouts import convert_to_gptq, read_layout
 from helpers.quant.gptq.linear import GptqLinear, is_linear, weight_of
 from helpers.quant.gptq.packing import zero_points
+from helpers.quant.gptq.parts import CURE, GPTQ_PARTS, GptqParts, check_shapes, check_words, require_parts, take_parts
 from helpers.quant.gptq.settings import Settings
 
-CURE = "download or save the checkpoint again"
+
+class PartlyRead(NamedTuple):
+    model: Any
+    """A model that has its GptqLinears, and no other weights yet."""
+    files: list[Path]
+    stored_names: dict[str, str]
+    """From the model's name for a tensor to its name in the files."""
+    plain_tensors: dict[str, Tensor]
 
 
-def read_gptq(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
-    """Build the model without weights, and then give it the checkpoint's tensors, on the CPU."""
-    name, config = checkpoint.name, checkpoint.config
-    tensors = read_tensors(checkpoint)
+def read_packed_layers(checkpoint: Checkpoint, dtype: torch.dtype) -> PartlyRead:
+    """Build the model without weights, and then give it the checkpoint's quantized layers, on the CPU."""
+    name, config = checkpoint.name, deepcopy(checkpoint.config)
+    with blaming(name):
+        layout = read_layout(config)
+    files = find_files(checkpoint)
+    stored = read_tensors(checkpoint, files)
     with explaining_failures(name, checkpoint.revision), quietly(), init_empty_weights(include_buffers=False):
         model = checkpoint.auto_class.from_config(config, dtype=dtype, trust_remote_code=False)
     model.name_or_path = model.config.name_or_path = name
-    model.generation_config = checkpoint.generation_config()
 
     with blaming(name):
-        tensors = rename_tensors(tensors, model)
-        _load_packed_layers(model, tensors, Settings.from_config(config.quantization_config))
+        stored_names = match_names(stored, layout.parts if layout else GPTQ_PARTS, model)
+        tensors = {new: stored.pop(old) for new, old in stored_names.items() if old in stored}
+        if layout:
+            convert_to_gptq(layout, model, tensors)
+        settings = (model.config if layout else config).quantization_config
+        _load_packed_layers(model, tensors, Settings.from_config(settings))
+    return PartlyRead(model, files, stored_names, tensors)
+
+
+def read_gptq(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    """Read the whole model, on the CPU. The unquantized tensors are cast to `dtype`."""
+    name, config = checkpoint.name, checkpoint.config
+    model, _, _, tensors = read_packed_layers(checkpoint, dtype)
+    model.generation_config = checkpoint.generation_config()
     _load_plain_tensors(name, model, tensors, dtype)
     check_unused_tensors(name, config, tensors)
     _tie_head(model)
@@ -55,13 +80,11 @@ def _load_packed_layers(model: Any, tensors: dict[str, Tensor], settings: Settin
 def _read_layer(name: str, layer: Any, tensors: dict[str, Tensor], settings: Settings) -> GptqLinear:
     inputs, outputs = weight_of(layer).shape
     bits, group_size = settings.bits, settings.inputs_per_group(inputs)
+    parts = take_parts(name, tensors, GPTQ_PARTS)
     if not settings.act_order:  # The oldest checkpoints have no g_idx.
-        tensors.setdefault(f"{name}.g_idx", torch.arange(inputs, dtype=torch.int32) // group_size)
-    if missing := [part for part in PARTS if f"{name}.{part}" not in tensors]:
-        raise UsageError(f"the tensor {name}.{missing[0]} is missing; {CURE}.")
-    parts = [tensors.pop(f"{name}.{part}") for part in PARTS]
+        parts.setdefault("g_idx", torch.arange(inputs, dtype=torch.int32) // group_size)
     _check_layer(name, parts, inputs, outputs, settings)
-    qweight, qzeros, scales, g_idx = parts
+    qweight, qzeros, scales, g_idx = (parts[part] for part in GPTQ_PARTS)
 
     if layer.bias is None and (bias := tensors.get(f"{name}.bias")) is not None:
         if bias.any():
@@ -72,22 +95,17 @@ def _read_layer(name: str, layer: Any, tensors: dict[str, Tensor], settings: Set
     return GptqLinear(layer, bits, group_size, qweight, zeros, scales, g_idx, settings.less_one)
 
 
-def _check_layer(name: str, parts: list[Tensor], inputs: int, outputs: int, settings: Settings) -> None:
-    qweight, qzeros, _, g_idx = parts
+def _check_layer(name: str, parts: GptqParts, inputs: int, outputs: int, settings: Settings) -> None:
+    require_parts(name, parts, GPTQ_PARTS)
     groups = ceil(inputs / settings.inputs_per_group(inputs))
     words_in, words_out = ceil(inputs * settings.bits / 32), ceil(outputs * settings.bits / 32)
-    if qweight.shape == (inputs, words_out):
-        raise UsageError(f"{name}.qweight is in the AWQ layout; use the model's plain GPTQ release instead.")
+    if parts["qweight"].shape == (inputs, words_out):
+        raise UsageError(f'{name}.qweight is in the AWQ layout; set "quant_method" to "awq" in config.json.')
     shapes = [(words_in, outputs), (groups, words_out), (groups, outputs), (inputs,)]
-    for part, tensor, shape in zip(PARTS, parts, shapes, strict=True):
-        if tensor.shape != shape:
-            raise UsageError(
-                f"{name}.{part} has shape {list(tensor.shape)}, but bits={settings.bits} and "
-                f"group_size={settings.group_size} call for {list(shape)}; correct the config to match the weights."
-            )
-    if qweight.dtype != torch.int32 or qzeros.dtype != torch.int32:
-        raise UsageError(f"{name}.qweight and its qzeros are not both int32; {CURE}, without converting its dtype.")
-    if g_idx.min() < 0 or g_idx.max() >= groups:
+    reason = f"bits={settings.bits} and group_size={settings.group_size}"
+    check_shapes(name, parts, dict(zip(GPTQ_PARTS, shapes, strict=True)), reason)
+    check_words(name, parts, ["qweight", "qzeros"])
+    if parts["g_idx"].min() < 0 or parts["g_idx"].max() >= groups:
         raise UsageError(f"{name}.g_idx names a group outside 0 to {groups - 1}; {CURE}.")
 
 

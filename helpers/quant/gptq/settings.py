@@ -17,7 +17,7 @@ class Settings:
     sym: bool = False
     less_one: bool = True
     """Whether each zero point is stored minus 1. That is so in the format "gptq" (v1), and not in "gptq_v2"."""
-    dynamic: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    dynamic: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
     """gptqmodel's overrides: from a pattern of layer names to the settings that differ in those layers."""
 
     def __post_init__(self) -> None:
@@ -34,7 +34,7 @@ class Settings:
             layout = "marlin"
         if method != "gptq" or layout not in ("gptq", "gptq_v2"):
             kind = method if method != "gptq" else layout
-            kind = {"awq": "AWQ", "marlin": "Marlin"}.get(kind, kind)
+            kind = {"marlin": "Marlin"}.get(kind, kind)
             raise UsageError(f"its weights are in the {kind} layout; use the model's plain GPTQ release instead.")
         if config.get("pack_dtype", "int32") != "int32":
             raise UsageError(f"its weights are packed into {config['pack_dtype']}; use a release packed into int32.")
