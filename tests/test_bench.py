@@ -49,10 +49,11 @@ def test_ratios_and_the_share_of_the_limit():
         Figure("fast", "decode", "tok/s", [50], "transformers"),
         Figure("llama.cpp F16", "decode", "tok/s", [40], "transformers"),
         *(Figure(name, "weights", "MB", [250]) for name in ("transformers", "fast", "llama.cpp F16")),
+        Figure("memory", "read", "GB/s", [25]),
         Figure("chat", "wait", "s", [0.5], "generate"),
         Figure("generate", "wait", "s", [6], "generate"),
     ]
-    rows = {(row["contender"], row["quantity"]): row for row in report.compare(figures, bandwidth=25)}
+    rows = {(row["contender"], row["quantity"]): row for row in report.compare(figures)}
     assert rows["fast", "decode"]["ratios"] == {"transformers": 5, "llama.cpp F16": 1.25}
     assert rows["fast", "decode"]["share_of_limit"] == 0.5
     assert rows["chat", "wait"]["ratios"] == {"generate": 12}
@@ -61,7 +62,7 @@ def test_ratios_and_the_share_of_the_limit():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--only", "decodes"], "decode, batch"),
+        (["--only", "decodes"], "decode, formats, batch"),
         (["--only", "gpu", "--device", "cpu", "--quick"], "needs a CUDA GPU"),
         (["--against", "no-such-folder"], "top folder of another checkout"),
         ([*AGAINST_ITSELF, "--only", "memory"], "draft, startup"),
@@ -134,7 +135,7 @@ def test_the_clock_waits_for_the_gpu_under_test(tmp_path, monkeypatch):
     """torch synchronizes the current device, so a second GPU has to be made current before anything is timed."""
     current = []
     monkeypatch.setattr(torch.cuda, "set_device", current.append)
-    monkeypatch.setattr(report.machine, "bandwidth", lambda *_: [len(current)])
+    monkeypatch.setattr(report, "bandwidth", lambda *_: [len(current)])
     monkeypatch.setattr(report.machine, "describe", lambda _: {})
     monkeypatch.setattr(report.caching, "measure", lambda _: [])
     found = report.run(Subject("random:tiny", torch.device("cuda:1"), 1, tmp_path), ["cache"], [], None)
@@ -145,14 +146,14 @@ def test_the_clock_waits_for_the_gpu_under_test(tmp_path, monkeypatch):
 def test_every_section_runs_offline_on_random_weights(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(report.memory, "in_fresh_process", lambda function, *args: function(*args))  # Saves a minute.
     monkeypatch.setattr(report.memory, "_import_all", lambda _: None)
-    options = ["--model", "random:tiny", "--quick", "--repeats", "1", "--contender", "fast", "--contender", "package"]
-    options += ["--device", "cpu"]
+    options = ["--model", "random:tiny", "--quick", "--repeats", "1", "--contender", "fast", "--contender", "nf4"]
+    options += ["--device", "cpu", "--context", "800"]
     result = CliRunner().invoke(app, ["bench", *options, "--json", "--plot", str(tmp_path / "speed.png")])
     assert result.exit_code == 0, result.exception
     found = json.loads(result.stdout)
     assert list(found["sections"]) == ["machine", *report.SECTIONS[:-1]]
     assert "left out: The gpu section needs a CUDA GPU" in result.stderr
-    assert {row["contender"] for row in found["sections"]["decode"]} == {"transformers", "fast"}
+    assert {row["contender"] for row in found["sections"]["decode"]} == {"transformers", "fast", "memory"}
     assert "left out: needs a real checkpoint" in result.stderr
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
     display.show(found)

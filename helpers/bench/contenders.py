@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.util import find_spec
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from transformers import CompileConfig
 
 from helpers.aot.exporting import export
-from helpers.bench.llama_cpp import LlamaCpp, write_gguf
+from helpers.bench import llama_cpp
+from helpers.bench.feeding import BackendSession, Session
+from helpers.bench.gguf_files import gguf_bytes_read, write_gguf
 from helpers.bench.prompts import SAMPLING
 from helpers.bench.subject import Subject, ignore_eos, transformers_generate
 from helpers.bench.timing import seconds
@@ -20,16 +22,14 @@ from helpers.loading.checkpoint import Checkpoint
 from helpers.loading.tokenizer import load_tokenizer
 
 BASELINE = "transformers"
-PEERS = {
-    "fast": "llama.cpp F16",
-    "package": "llama.cpp F16",
-    "fast w8": "llama.cpp Q8_0",
-    "package w8": "llama.cpp Q8_0",
-}
+PEER_FORMATS = {"": "F16", " w8": "Q8_0", " w8a8": "Q8_0", " w4": "Q4_0"}
+PEERS = {f"{kind}{quant}": f"llama.cpp {peer}" for quant, peer in PEER_FORMATS.items() for kind in ("fast", "package")}
 """For each contender on our own decoder, the llama.cpp format whose weights have the same size."""
 OURS = ["helpers", *PEERS]
-DEFAULT = [BASELINE, "transformers bf16", "transformers compiled", *OURS, "llama.cpp F16", "llama.cpp Q8_0"]
-EVERY = [*DEFAULT, "nf4", "int8"]
+LLAMA_CPP = ["llama.cpp F16", "llama.cpp Q8_0", "llama.cpp Q4_0", "llama.cpp Q4_0 pure"]
+EVERY = [BASELINE, "transformers bf16", "transformers compiled", *OURS, *LLAMA_CPP, "nf4", "int8"]
+ON_REQUEST = ["package w8a8", "package w4", "llama.cpp Q4_0 pure", "nf4", "int8"]
+DEFAULT = [name for name in EVERY if name not in ON_REQUEST]
 
 
 @dataclass
@@ -39,6 +39,8 @@ class Runner:
     tokenizer: Any
     bytes_read: int
     """The bytes of weights that one decode step reads."""
+    sessions: dict[str, Callable[[int, int], Session]]
+    """For each setting of the engine, a function that takes the number of rows and the most tokens in a row."""
     forget_prefixes: Callable[[], None] = lambda: None
 
     def time(self, prompts: list[str], new_tokens: int, sample: bool = False) -> float:
@@ -54,8 +56,8 @@ def _obstacle(name: str, subject: Subject) -> str | None:
     if name == "transformers bf16" and subject.device.type != "cpu":
         return "the baseline is in 16 bits already"
     if name.startswith("llama.cpp"):
-        if not (find_spec("llama_cpp") and find_spec("gguf")):
-            return "not installed: pip install '.[bench]'"
+        if not llama_cpp.is_installed():
+            return "not installed, or too old: pip install '.[bench]'"
         if subject.device.type != "cpu" or Checkpoint.find(subject.model).config.model_type != "llama":
             return "compared only for Llama models on a CPU"
     return None
@@ -69,8 +71,15 @@ def prepare(name: str, subject: Subject) -> None:
     if name.startswith("package") and not path.exists():
         export(subject.model, path, quant=quant_of(name), device=subject.device)
     if name.startswith("llama.cpp") and not path.exists():
-        write_gguf(subject.load().as_transformers(), path.with_name("partial"), name.split()[1])
-        path.with_name("partial").rename(path)
+        unfinished = path.with_name("partial")
+        kind = name.split()[1]
+        if kind == "F16":
+            stored_dtype = Checkpoint.find(subject.model).config.dtype
+            write_gguf(subject.load(stored_dtype).as_transformers(), unfinished)
+        else:
+            prepare("llama.cpp F16", subject)
+            llama_cpp.quantize(subject.path_for("llama.cpp F16"), unfinished, kind, pure=name.endswith("pure"))
+        unfinished.rename(path)
 
 
 def start(name: str, subject: Subject) -> Runner:
@@ -84,7 +93,7 @@ def start(name: str, subject: Subject) -> Runner:
 
 
 def quant_of(name: str) -> str | None:
-    return next((word for word in name.split() if word in ("w8", "nf4", "int8")), None)
+    return next((word for word in name.split() if word in ("w8", "w8a8", "w4", "nf4", "int8")), None)
 
 
 def _ours(lm: LanguageModel) -> Runner:
@@ -92,16 +101,27 @@ def _ours(lm: LanguageModel) -> Runner:
         options: dict[str, Any] = SAMPLING if sample else {}
         return [completion.token_ids for completion in lm.generate(prompts, new_tokens, seed=0, **options)]
 
-    return Runner(generate, lm.tokenizer, _bytes_read(lm), lm.backend.forget_prefixes)
+    return Runner(generate, lm.tokenizer, bytes_read(lm), _sessions(lm.backend), lm.backend.forget_prefixes)
+
+
+def _sessions(backend: Any) -> dict[str, Callable[[int, int], Session]]:
+    """Name the ops, so that a fall back to torch's shows in the report."""
+    ops = type(backend.model.ops).__name__ if hasattr(backend.model, "ops") else ""
+    return {ops: lambda rows, length: BackendSession(backend)}
 
 
 def _llama_cpp(path: Path, tokenizer: Any) -> Runner:
-    llama = LlamaCpp(path)
+    model = llama_cpp.LlamaModel(path)
+    sessions: dict[str, Callable[[int, int], Session]] = {
+        "plain attention": partial(llama_cpp.LlamaSession, model, flash_attention=False),
+        "flash attention": partial(llama_cpp.LlamaSession, model, flash_attention=True),
+    }
+    llama = llama_cpp.LlamaSession(model, rows=1, length=1280, flash_attention=False)
 
     def generate(prompts: list[str], new_tokens: int, sample: bool) -> list[list[int]]:
         return [llama.generate(tokenizer.encode(prompt), new_tokens) for prompt in prompts]
 
-    return Runner(generate, tokenizer, path.stat().st_size)
+    return Runner(generate, tokenizer, gguf_bytes_read(path), sessions)
 
 
 def _transformers(lm: LanguageModel, compiled: bool) -> Runner:
@@ -118,10 +138,10 @@ def _transformers(lm: LanguageModel, compiled: bool) -> Runner:
         lm.tokenizer.batch_decode(replies)  # Our own contenders' times include detokenizing.
         return replies
 
-    return Runner(generate, lm.tokenizer, _bytes_read(lm))
+    return Runner(generate, lm.tokenizer, bytes_read(lm), {} if compiled else _sessions(lm.backend))
 
 
-def _bytes_read(lm: LanguageModel) -> int:
+def bytes_read(lm: LanguageModel) -> int:
     """Leave out an embedding table that is not also the head, because a step reads only one vector of it."""
     backend: Any = lm.backend
     if hasattr(backend, "bytes_read"):

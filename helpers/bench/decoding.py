@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from helpers.bench import contenders, machine
+from helpers.bench import bandwidth, contenders, machine, quality
 from helpers.bench.contenders import BASELINE, PEERS, Runner
 from helpers.bench.prompts import prose, short_prompts
 from helpers.bench.subject import Subject
@@ -28,14 +28,20 @@ def measure(subject: Subject, names: Sequence[str]) -> Iterator[Figure]:
             progress(f"  left out: {error}")
             names.remove(name)
 
+    reference = quality.reference_for(subject)
     runners = {name: contenders.start(name, subject) for name in names}
+    yield from quality.measure(reference, runners)
+    del reference
     yield from agreement(runners, subject)
-    trials: dict[tuple[str, str], Trial] = {}
+    trials = bandwidth.trials(subject.device, subject.scaled(1024))
     for name, runner in runners.items():
         yield Figure(name, WEIGHTS, "MB", [runner.bytes_read / 1e6])
         trials |= {(name, quantity): trial for quantity, trial in trials_of(name, runner, subject).items()}
-    for (name, quantity), samples in in_turn(trials, subject.repeats).items():
-        yield Figure(name, quantity, "tok/s", samples, BASELINE)
+    measured = in_turn(trials, subject.repeats)
+    yield bandwidth.figure(measured)
+    for (name, quantity), samples in measured.items():
+        if name in runners:
+            yield Figure(name, quantity, "tok/s", samples, BASELINE)
 
 
 def _startup_and_memory(name: str, subject: Subject) -> list[Figure]:
@@ -66,7 +72,7 @@ def agreement(runners: dict[str, Runner], subject: Subject) -> Iterator[Figure]:
 def trials_of(name: str, runner: Runner, subject: Subject) -> dict[str, Trial]:
     """Return a trial for each speed that is measured of this contender."""
     # The slow contenders make fewer tokens, which saves minutes. Their speed hardly depends on the position.
-    is_fast = name in PEERS or name in PEERS.values()
+    is_fast = name in PEERS or name in contenders.LLAMA_CPP
     new_tokens = subject.scaled(128 if is_fast else 32)
     decode = partial(_decode_rate, runner, new_tokens)
     short = short_prompts(runner.tokenizer)

@@ -28,6 +28,7 @@ def show(report: dict[str, Any], console: Console | None = None) -> None:
                 low, high = min(row["samples"]), max(row["samples"])
                 notes = [f"{ratio:.2f}x {peer}" for peer, ratio in row["ratios"].items()]
                 notes += [f"{row['share_of_limit']:.0%} of the limit"] if "share_of_limit" in row else []
+                notes += [f"KL {row['kl']:.2g}"] if "kl" in row else []
                 notes += [f"on {row['ops']}"] if row["ops"] else []
                 spread = f"{_number(low)} to {_number(high)}" if low < high else ""
                 median = f"{_number(row['median'])} {row['unit']}"

@@ -1,82 +1,125 @@
-"""llama.cpp as a peer, through the optional `llama-cpp-python` and `gguf`.
+"""llama.cpp as a peer, through the C interface of the optional `llama-cpp-python`. It runs on torch's thread count."""
 
-llama.cpp gets token ids and an argmax, so it does less work for each token than our `generate` does.
-"""
-
+import ctypes
+import logging
+import math
+import weakref
+from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy
 import torch
+from torch import Tensor
 
-GGUF_NAMES = {
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-}
+from helpers.axes import Float
+from helpers.errors import UsageError
+
+CONTEXT_PADDING = 256
+"""llama.cpp gives each row a multiple of this many tokens."""
 
 
-def write_gguf(model: Any, path: Path, kind: str) -> None:
-    """Write a Llama model, with no tokenizer, and with every matrix in the format `kind`, such as F16 or Q8_0."""
-    import gguf
-
-    config, body = model.config, model.model
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(float(config.rope_parameters["rope_theta"]))
-
-    tensors = {"token_embd": body.embed_tokens.weight, "output_norm": body.norm.weight}
-    if not config.tie_word_embeddings:
-        tensors["output"] = model.lm_head.weight
-    for index, layer in enumerate(body.layers):
-        for hf_name, gguf_name in GGUF_NAMES.items():
-            weight = layer.get_submodule(hf_name).weight
-            if gguf_name in ("attn_q", "attn_k"):
-                weight = _interleave_halves(weight, config.head_dim)
-            tensors[f"blk.{index}.{gguf_name}"] = weight
-    for name, weight in tensors.items():
-        stored = gguf.GGMLQuantizationType[kind if weight.ndim == 2 else "F32"]
-        writer.add_tensor(f"{name}.weight", gguf.quantize(weight.detach().float().numpy(), stored), raw_dtype=stored)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+@cache
+def _api() -> Any:
+    api = import_module("llama_cpp")
+    logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
+    api.llama_backend_init()
+    return api
 
 
-def _interleave_halves(weight: torch.Tensor, head_dim: int) -> torch.Tensor:
-    """Reorder each head for RoPE: transformers pairs i with i + head_dim / 2, and llama.cpp 2i with 2i + 1."""
-    halves = weight.unflatten(0, (-1, 2, head_dim // 2))
-    pairs = halves.transpose(1, 2)
-    return pairs.flatten(0, 2)
+def is_installed() -> bool:
+    return find_spec("llama_cpp") is not None and hasattr(_api(), "LLAMA_FLASH_ATTN_TYPE_ENABLED")
 
 
-class LlamaCpp:
+def quantize(source: Path, target: Path, kind: str, pure: bool) -> None:
+    """Run llama.cpp's own quantizer. Unless `pure`, it keeps the head of a Q4_0 file in a wider format."""
+    params = _api().llama_model_quantize_default_params()
+    params.ftype = getattr(_api(), f"LLAMA_FTYPE_MOSTLY_{kind}")
+    params.pure = pure
+    if _api().llama_model_quantize(bytes(source), bytes(target), ctypes.byref(params)):
+        raise UsageError(
+            f"llama.cpp could not quantize {source} to {kind}; delete that file, and check for disk space."
+        )
+
+
+class LlamaModel:
     def __init__(self, path: Path) -> None:
-        import llama_cpp
+        api = _api()
+        params = api.llama_model_default_params()
+        params.n_gpu_layers = 0
+        params.use_extra_bufts = True  # Repack the weights for this processor.
+        self.handle = api.llama_model_load_from_file(bytes(path), params)
+        if not self.handle:
+            raise UsageError(f"llama.cpp could not load {path}; delete that file, so that it is written again.")
+        weakref.finalize(self, api.llama_model_free, self.handle)
+        self.vocab_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self.handle))
 
-        threads = torch.get_num_threads()
-        self._llama = llama_cpp.Llama(str(path), n_ctx=1280, n_threads=threads, n_threads_batch=threads, verbose=False)
-        self._logits = llama_cpp.llama_get_logits_ith
+
+class LlamaSession:
+    """A llama.cpp context, as a `Session`. All the rows of a `feed` go into one call of `llama_decode`."""
+
+    def __init__(self, model: LlamaModel, rows: int, length: int, flash_attention: bool) -> None:
+        self.api = api = _api()
+        self.model = model
+        self.lengths = [0] * rows
+        params = api.llama_context_default_params()
+        params.n_seq_max = rows
+        params.n_ctx = params.n_batch = rows * math.ceil(length / CONTEXT_PADDING) * CONTEXT_PADDING
+        params.n_threads = params.n_threads_batch = torch.get_num_threads()
+        params.op_offload = False
+        params.flash_attn_type = (
+            api.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash_attention else api.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        )
+        self.context = api.llama_init_from_model(model.handle, params)
+        if not self.context:
+            raise UsageError(f"llama.cpp could not make a context of {params.n_ctx} tokens; lower --context.")
+        weakref.finalize(self, api.llama_free, self.context)
+        self.batch = api.llama_batch_init(params.n_batch, 0, 1)
+        weakref.finalize(self, api.llama_batch_free, self.batch)
+        self.capacity = params.n_batch
+
+    def feed(self, rows: Sequence[Sequence[int]], last: int = 1) -> Float[Tensor, "row last vocab"]:
+        batch = self.batch
+        batch.n_tokens = sum(map(len, rows))
+        assert batch.n_tokens <= self.capacity
+        index = 0
+        for row, tokens in enumerate(rows):
+            for offset, token in enumerate(tokens):
+                batch.token[index] = token
+                batch.pos[index] = self.lengths[row] + offset
+                batch.n_seq_id[index] = 1
+                batch.seq_id[index][0] = row
+                batch.logits[index] = offset >= len(tokens) - last
+                index += 1
+            self.lengths[row] += len(tokens)
+        if status := self.api.llama_decode(self.context, batch):
+            raise RuntimeError(f"llama_decode failed with status {status}.")
+        logits = self.api.llama_get_logits(self.context)
+        return torch.from_numpy(numpy.ctypeslib.as_array(logits, (len(rows), last, self.model.vocab_size)))
+
+    def rewind(self, length: int) -> None:
+        memory = self.api.llama_get_memory(self.context)
+        for row, held in enumerate(self.lengths):
+            self.api.llama_memory_seq_rm(memory, row, length, -1)
+            self.lengths[row] = min(held, length)
+
+    def copy_from(self, other: "LlamaSession") -> None:
+        """Take over the keys and values of a session with the same rows and the same kind of attention."""
+        size = self.api.llama_state_get_size(other.context)
+        state = (ctypes.c_uint8 * size)()
+        size = self.api.llama_state_get_data(other.context, state, size)
+        if not self.api.llama_state_set_data(self.context, state, size):
+            raise RuntimeError("llama.cpp could not copy a context.")
+        self.lengths = list(other.lengths)
 
     def generate(self, prompt: list[int], new_tokens: int) -> list[int]:
-        self._llama.reset()
+        """Choose tokens by argmax, which is less work for each token than our `generate` does."""
+        self.rewind(0)
         reply: list[int] = []
         for _ in range(new_tokens):
-            self._llama.eval(reply[-1:] or prompt)
-            logits = numpy.ctypeslib.as_array(self._logits(self._llama.ctx, -1), (self._llama.n_vocab(),))
-            reply.append(int(logits.argmax()))
+            logits = self.feed([reply[-1:] or prompt])
+            reply.append(int(logits.numpy().argmax()))
         return reply

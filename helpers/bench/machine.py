@@ -1,4 +1,4 @@
-"""The machine's description, its memory bandwidth, and the peak memory of this process."""
+"""The machine's description, and the peak memory of this process."""
 
 import platform
 import sys
@@ -8,22 +8,12 @@ import psutil
 import torch
 import transformers
 
-from helpers.backends.fast.memory import WeightStore
-from helpers.bench.timing import seconds
-
 
 def describe(device: torch.device) -> dict[str, str]:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
     if device.type == "cpu":
         name += f", {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
     return {"device": f"{device} ({name})", "torch": torch.__version__, "transformers": transformers.__version__}
-
-
-def bandwidth(device: torch.device, megabytes: int = 1024, repeats: int = 7) -> list[float]:
-    """Return the GB/s of reading a tensor that fits no CPU cache, and is stored as the fast decoder's weights are."""
-    data = WeightStore(device).copy(torch.ones(1).expand(megabytes * 2**18))
-    data.sum()
-    return [data.nbytes / seconds(data.sum) / 1e9 for _ in range(repeats)]
 
 
 def reset_peak_memory(device: torch.device) -> None:

@@ -23,7 +23,7 @@ class Sizes(NamedTuple):
 SMOLLM2_SIZES = Sizes(49152, 576, 1536, 30, 9, 3, tie_word_embeddings=True)
 RANDOM_MODELS = {
     "random:llama-3.1-8b": Sizes(128256, 4096, 14336, 32, 32, 8),
-    "random:llama-3.2-1b": Sizes(128256, 2048, 8192, 16, 32, 8),
+    "random:llama-3.2-1b": Sizes(128256, 2048, 8192, 16, 32, 8, tie_word_embeddings=True),
     "random:tiny": Sizes(256, 64, 128, 2, 4, 2),
 }
 

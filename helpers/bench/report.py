@@ -1,18 +1,21 @@
 """Running the sections, and comparing each figure with its peers."""
 
+import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from helpers.bench import batching, caching, contenders, decoding, drafting, families, latency, machine, memory
+from helpers.bench import batching, caching, contenders, decoding, drafting, families, formats, latency, machine, memory
+from helpers.bench.bandwidth import MEMORY, bandwidth
 from helpers.bench.gpu import aims
 from helpers.bench.gpu import section as gpu_section
 from helpers.bench.gpu.workload import MAX_REPEATS, Workload
+from helpers.bench.quality import KL
 from helpers.bench.subject import Subject
 from helpers.bench.timing import Figure, progress, time_on
 from helpers.errors import UsageError
 
-SECTIONS = ("decode", "batch", "cache", "queue", "draft", "families", "memory", "latency", "gpu")
+SECTIONS = ("decode", "formats", "batch", "cache", "queue", "draft", "families", "memory", "latency", "gpu")
 SECONDS = {"s": 1, "µs": 1e-6}
 """The units of time."""
 
@@ -23,6 +26,7 @@ def run(subject: Subject, sections: Sequence[str], names: Sequence[str], draft_m
     require_known("--contender", names, contenders.EVERY)
     measures: dict[str, Callable[[], Iterable[Figure]]] = {
         "decode": lambda: decoding.measure(subject, names or contenders.DEFAULT),
+        "formats": lambda: formats.measure(subject, names or formats.DEFAULT),
         "batch": lambda: batching.measure_batch(subject),
         "cache": lambda: caching.measure(subject),
         "queue": lambda: batching.measure_queue(subject),
@@ -32,9 +36,9 @@ def run(subject: Subject, sections: Sequence[str], names: Sequence[str], draft_m
         "latency": lambda: latency.measure(subject),
     }
     time_on(subject.device)
-    bandwidth = Figure("memory", "read", "GB/s", machine.bandwidth(subject.device, subject.scaled(1024)))
+    first_reading = Figure(MEMORY, "read", "GB/s", bandwidth(subject.device, subject.scaled(1024)))
     report: dict[str, Any] = {"model": subject.model, "machine": machine.describe(subject.device), "sections": {}}
-    report["sections"]["machine"] = compare([bandwidth], bandwidth.median)
+    report["sections"]["machine"] = compare([first_reading])
     for section in sections or SECTIONS:
         progress(f"== {section}")
         try:
@@ -42,7 +46,7 @@ def run(subject: Subject, sections: Sequence[str], names: Sequence[str], draft_m
                 workload = replace(Workload.fitting(subject.device), repeats=min(subject.repeats, MAX_REPEATS))
                 add_gpu_section(report, list(gpu_section.measure(workload)), workload)
             else:
-                report["sections"][section] = compare(list(measures[section]()), bandwidth.median)
+                report["sections"][section] = compare(list(measures[section]()), by_round=section == "formats")
         except UsageError as error:
             if sections or section == SECTIONS[0]:  # If the first section fails, the model itself can't be loaded.
                 raise
@@ -51,9 +55,8 @@ def run(subject: Subject, sections: Sequence[str], names: Sequence[str], draft_m
 
 
 def add_gpu_section(report: dict[str, Any], figures: list[Figure], workload: Workload) -> None:
-    """This section has its own model and its own readings of the bandwidth, and some of its figures have aims."""
-    bandwidth = max((figure.median for figure in figures if figure.unit == "GB/s"), default=None)
-    rows = report["sections"]["gpu"] = compare(figures, bandwidth)
+    """This section has its own model, and some of its figures have aims."""
+    rows = report["sections"]["gpu"] = compare(figures)
     report["gpu"] = {"model": workload.describe(), "aims": aims.judge(rows, workload, report["machine"]["device"])}
 
 
@@ -63,23 +66,39 @@ def require_known(flag: str, asked: Sequence[str], known: Sequence[str]) -> None
             raise UsageError(f"{flag} has no {name!r}; choose from: {', '.join(known)}.")
 
 
-def compare(figures: list[Figure], bandwidth: float | None) -> list[dict[str, Any]]:
-    """Group figures by quantity, and give each its ratios to its peers. For a time, a ratio above 1 means sooner."""
-    medians = {(figure.contender, figure.quantity): figure.median for figure in figures}
+def compare(figures: list[Figure], by_round: bool = False) -> list[dict[str, Any]]:
+    """Group figures by quantity, and give each its ratios to its peers. For a time, a ratio above 1 means sooner.
+
+    A ratio divides two medians. With `by_round` it is the median of each round's ratio, which cancels more drift.
+    The limit is the highest bandwidth among the figures.
+    """
+
+    def ratio(above: Figure, below: Figure) -> float:
+        if not by_round:
+            return above.median / below.median
+        return statistics.median(a / b for a, b in zip(above.samples, below.samples, strict=True))
+
+    by_name = {(figure.contender, figure.quantity): figure for figure in figures}
+    readings = [figure for figure in figures if figure.unit == "GB/s"]
+    limit = max(readings, key=lambda figure: figure.median, default=None)
     order = list(dict.fromkeys(figure.quantity for figure in figures))
     rows = []
     for figure in sorted(figures, key=lambda figure: (figure.unit != "tok/s", order.index(figure.quantity))):
+        is_time = figure.unit in SECONDS
         peers = [figure.peer, contenders.PEERS.get(figure.contender)] if figure.peer else []
         row: dict[str, Any] = asdict(figure) | {"ratios": {}}
         del row["peer"]
         for peer in peers:
-            if peer and peer != figure.contender and (theirs := medians.get((peer, figure.quantity))):
-                row["ratios"][peer] = theirs / figure.median if figure.unit in SECONDS else figure.median / theirs
+            theirs = by_name.get((peer or "", figure.quantity))
+            if theirs and theirs is not figure and theirs.median:
+                row["ratios"][peer] = ratio(theirs, figure) if is_time else ratio(figure, theirs)
         least_bytes = figure.least_bytes
-        if figure.quantity == decoding.DECODE:
-            least_bytes = medians[figure.contender, decoding.WEIGHTS] * 1e6
-        if least_bytes and bandwidth:
-            per_second = 1 / (figure.median * SECONDS[figure.unit]) if figure.unit in SECONDS else figure.median
-            row["share_of_limit"] = per_second * least_bytes / 1e9 / bandwidth
+        if figure.quantity in (decoding.DECODE, formats.ONE_ROW_TITLE):
+            least_bytes = by_name[figure.contender, decoding.WEIGHTS].median * 1e6
+        if least_bytes and limit:
+            per_limit = 1 / (figure.median * SECONDS[figure.unit] * limit.median) if is_time else ratio(figure, limit)
+            row["share_of_limit"] = per_limit * least_bytes / 1e9
+        if figure.unit == "tok/s" and (kl := by_name.get((figure.contender, KL))):
+            row["kl"] = kl.median
         rows.append(row)
     return rows

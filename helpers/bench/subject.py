@@ -27,6 +27,8 @@ class Subject:
     """Where packages and converted checkpoints are kept."""
     scale: float = 1.0
     """A scale below 1 shortens the workloads."""
+    long_context: int = 4000
+    """The tokens of the formats section's long context. 0 leaves that workload out."""
 
     def scaled(self, full_size: int) -> int:
         return max(2, round(full_size * self.scale))
@@ -44,7 +46,10 @@ class Subject:
         if not self.is_random:
             return self
         folder = self.path_for("checkpoint")
-        save_random_model(folder, RANDOM_MODELS[self.model])
+        if not folder.exists():
+            partial = self.path_for("partial checkpoint")
+            save_random_model(partial, RANDOM_MODELS[self.model])
+            partial.rename(folder)
         return replace(self, model=str(folder))
 
     def load(self, dtype: str | None = None, fast: bool = False, quant: str | None = None) -> LanguageModel:

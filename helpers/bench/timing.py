@@ -15,6 +15,8 @@ Key = TypeVar("Key")
 Result = TypeVar("Result")
 Trial = Callable[[], float]
 """Takes one sample."""
+NAP_SECONDS, MAX_NAPS = 0.01, 30
+"""LLVM's OpenMP threads spin for 0.2 s, and GCC's for a few milliseconds."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Figure:
     least_bytes: float | None = None
     """What must be read from memory for one token, or for one call of a kernel."""
     ops: str | None = None
-    """Which of the fast decoder's ops really ran."""
+    """Which of the fast decoder's ops really ran, or which of a peer's settings was the fastest."""
     median: float = field(init=False)
 
     def __post_init__(self) -> None:
@@ -56,15 +58,32 @@ def _synchronize() -> None:
         torch.accelerator.synchronize()
 
 
-def in_turn(trials: Mapping[Key, Callable[[], Result]], repeats: int) -> dict[Key, list[Result]]:
+def wait_for_idle_threads() -> None:
+    """An engine's threads spin for a while after their work, and would take cores from the next engine's turn."""
+    for _ in range(MAX_NAPS):
+        before = time.process_time()
+        time.sleep(NAP_SECONDS)
+        if time.process_time() - before < NAP_SECONDS / 4:
+            return
+
+
+def in_turn(trials: Mapping[Key, Callable[[], Result]], repeats: int, quiet: bool = False) -> dict[Key, list[Result]]:
     """Run every trial once, then every trial again, so that a drift in the machine's speed affects all of them."""
     samples: dict[Key, list[Result]] = {name: [] for name in trials}
     for repeat in range(1, repeats + 1):
         for name, trial in trials.items():
             label = ", ".join(name) if isinstance(name, tuple) else name
-            progress(f"{label} ({repeat} of {repeats})")
+            if not quiet:
+                progress(f"{label} ({repeat} of {repeats})")
+            wait_for_idle_threads()
             samples[name].append(trial())
     return samples
+
+
+def best_setting(samples: Mapping[tuple[str, str], list[float]], name: str) -> tuple[str, list[float]]:
+    """Choose by the median. Taking the best of each round would count noise in favour of whoever has more settings."""
+    settings = {setting: rates for (contender, setting), rates in samples.items() if contender == name}
+    return max(settings.items(), key=lambda item: statistics.median(item[1]))
 
 
 def speeds(trials: Mapping[str, Trial], num_tokens: int, repeats: int) -> dict[str, list[float]]:

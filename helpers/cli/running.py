@@ -50,12 +50,15 @@ def bench(
     model: Annotated[str | None, typer.Option(help="A Hub name, a folder, or random:llama-3.1-8b.")] = None,
     only: Annotated[
         list[str] | None,
-        typer.Option(help="decode, batch, cache, queue, draft, families, memory, latency or gpu. Repeatable."),
+        typer.Option(help="decode, formats, batch, cache, queue, draft, families, memory, latency or gpu. Repeatable."),
     ] = None,
-    contender: Annotated[list[str] | None, typer.Option(help="Who takes part in decode. Repeatable.")] = None,
+    contender: Annotated[
+        list[str] | None, typer.Option(help="Who takes part in decode and formats. Repeatable.")
+    ] = None,
     draft: Annotated[str | None, typer.Option(help="A smaller model, to measure as a draft.")] = None,
     device: options.Device = None,
     repeats: Annotated[int, typer.Option(min=1)] = 3,
+    context: Annotated[int, typer.Option(min=0, help="The long context of formats, in tokens. 0 skips it.")] = 4000,
     quick: Annotated[bool, typer.Option("--quick", help="Workloads an eighth of the size.")] = False,
     keep: Annotated[
         Path | None, typer.Option(help="A folder that keeps exports between runs.", file_okay=False)
@@ -82,7 +85,8 @@ def bench(
     with TemporaryDirectory(prefix="decodelab-bench-") as scratch:
         work_dir = keep or Path(scratch)
         work_dir.mkdir(parents=True, exist_ok=True)
-        subject = Subject(model or course_model(), pick_device(device), repeats, work_dir, 0.125 if quick else 1.0)
+        scale = 0.125 if quick else 1.0
+        subject = Subject(model or course_model(), pick_device(device), repeats, work_dir, scale, context)
         if against:
             results = comparison.run(subject, against, only or [], contender or [], draft)
         else:

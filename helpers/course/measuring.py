@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from helpers.bench.machine import bandwidth
+from helpers.bench.bandwidth import bandwidth
 from helpers.bench.timing import seconds
 
 

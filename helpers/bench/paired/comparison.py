@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from helpers.bench import machine
-from helpers.bench.contenders import OURS
+from helpers.bench.contenders import DEFAULT, OURS
 from helpers.bench.paired.checkout import Checkout, started
 from helpers.bench.paired.workloads import Sample, Workload, Workloads
 from helpers.bench.report import require_known
@@ -90,7 +90,7 @@ def run(
     require_known("With --against, --only", sections, SECTIONS)
     require_known("With --against, --contender", names, OURS)
     saved = subject.on_disk()
-    workloads = Workloads(saved, names or OURS, draft_model)
+    workloads = Workloads(saved, names or [name for name in OURS if name in DEFAULT], draft_model)
     rows = [Row(name, workload) for name in sections or DEFAULT_SECTIONS for workload in getattr(workloads, name)()]
     with started(THIS_CHECKOUT, saved) as ours, started(other.resolve(), saved) as theirs:
         left_out = _warm_up(rows, ours, theirs)
