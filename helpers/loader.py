@@ -33,6 +33,8 @@ def load(
 ) -> LanguageModel:
     """Load a model and its tokenizer from the Hugging Face Hub or a folder, or take a model that is already loaded.
 
+    The name may also be that of a GGUF file, such as "owner/repository/file.gguf".
+
     `quant` is "nf4" or "int8" (bitsandbytes), or with `fast=True`, "w8" or "nf4". `adapter` is a LoRA adapter, which
     `fast=True` merges as it loads. A GPTQ or bitsandbytes checkpoint, an adapter alone and an exported package are
     recognised from their files. `revision` is a branch, a tag or a commit on the Hub. `tokenizer` is a tokenizer, or

@@ -13,12 +13,13 @@ from huggingface_hub import constants
 import helpers
 from helpers.loading import outages
 from tests.mock_hub import NAME, serving
+from tests.quant.gguf_support import MODELS
 from tests.support import save_tiny
 
 pytestmark = pytest.mark.slow
 
 
-def try_loading(cache, disk_error=None, revision=None):
+def try_loading(cache, disk_error=None, revision=None, name=NAME):
     """Return "loaded" or the refusal, and the pauses that the client asked for before its retries."""
     failure = disk_error and OSError(disk_error, os.strerror(disk_error))
     with (
@@ -28,7 +29,7 @@ def try_loading(cache, disk_error=None, revision=None):
         patch("time.sleep") as sleep,
     ):
         try:
-            assert helpers.load(NAME, revision=revision).tokenizer.chat_template
+            assert helpers.load(name, revision=revision).tokenizer.chat_template
             outages._answers.clear()  # As if some time had passed. A failed load must forget by itself.
             outcome = "loaded"
         except helpers.UsageError as error:
@@ -123,3 +124,25 @@ def test_a_file_that_the_hub_fails_to_find_is_not_taken_for_absent(load, file):
 
 def test_a_mirror_without_the_api_is_no_outage(load):
     assert load(404, "/api/") == ("loaded", 0)
+
+
+def test_a_repository_of_gguf_files_loads_and_then_loads_in_an_outage(load, hub, monkeypatch):
+    parts = {file.name: file.read_bytes() for file in (MODELS / "split").iterdir()}
+    monkeypatch.setattr(hub, "files", parts | {"config.json": b"{}", "mmproj-F16.gguf": b""})
+    assert "busy or down" in load(503)[0]
+    assert "was cut short" in load("cut", "GET 00002-of")[0]
+    assert "try again" in load(503)[0]
+    assert load() == ("loaded", 0)
+    assert not [request for request in hub.requests if request.startswith("GET") and "mmproj" in request]
+    assert load(503) == ("loaded", 0)
+
+
+def test_one_of_several_gguf_files_is_chosen_by_name(load, hub, monkeypatch):
+    data = (MODELS / "llama.gguf").read_bytes()
+    monkeypatch.setattr(hub, "files", {"a-F16.gguf": data, "a-Q4_0.gguf": data[:-99]})
+    assert f"a-F16.gguf, a-Q4_0.gguf; choose one, as in {NAME}/a-Q4_0.gguf" in load()[0]
+    assert "has no b.gguf; pass one of its files: a-F16.gguf" in load(name=f"{NAME}/b.gguf")[0]
+    assert f"run `hf download {NAME} a-Q4_0.gguf --force-download" in load(name=f"{NAME}/a-Q4_0.gguf")[0]
+    assert "check the spelling" in load(name="other/name/a-F16.gguf")[0]
+    assert load(name=f"{NAME}/a-F16.gguf", revision="v1") == ("loaded", 0)
+    assert load(503, name=f"{NAME}/a-F16.gguf", revision="v1") == ("loaded", 0)

@@ -1,20 +1,21 @@
 """`diagnose`: why a model writes gibberish, or never stops."""
 
-from contextlib import suppress
 from dataclasses import replace
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from helpers.axes import Int
+from helpers.doctor.gguf import describe_gguf, gguf_tolerance
 from helpers.doctor.report import Finding, Report
 from helpers.doctor.tokens import examine_tokens
 from helpers.doctor.weights import examine_weights
 from helpers.errors import UsageError
 from helpers.language_model import LanguageModel
 from helpers.loading.checkpoint import Checkpoint
+from helpers.loading.gguf.file import GgufFile
 from helpers.loading.limits import context_length
 from helpers.loading.objects import unwrap
 from helpers.loading.tokenizer import as_tokenizer
@@ -45,12 +46,17 @@ def diagnose(
     if options and not isinstance(model, str | PathLike):
         raise UsageError(f"{', '.join(options)} can't apply to a loaded model; leave that out, or pass a name.")
     findings = []
-    model, own_tokenizer = _resolve(model, **options)
+    model, own_tokenizer, tokenizer_problem, gguf = _resolve(model, **options)
+    if gguf is not None:
+        findings.append(describe_gguf(gguf))
+        tolerance = gguf_tolerance(gguf) if tolerance is None else tolerance
     if reference is not None:
-        reference, _ = _resolve(reference, device=model.device)
+        reference = _resolve(reference, device=model.device).model
         _check_same_architecture(model, reference)
     tokenizer = own_tokenizer if tokenizer is None else as_tokenizer(tokenizer)
-    if tokenizer is None:
+    if tokenizer is None and gguf is not None:
+        findings.append(Finding("fault", "tokenizer", tokenizer_problem))
+    elif tokenizer is None:
         findings.append(Finding("note", "tokenizer", "There is none, so pad, terminators and template go unchecked."))
     else:
         findings += examine_tokens(model, tokenizer)
@@ -59,27 +65,38 @@ def diagnose(
     return replace(report, findings=(*report.findings, *findings))
 
 
-def _resolve(model: Any, adapter: Any = None, revision: str | None = None, **options: Any) -> tuple[Any, Any]:
-    """Return a transformers model, and its tokenizer or None."""
-    tokenizer = None
+class _Resolved(NamedTuple):
+    model: Any
+    tokenizer: Any
+    tokenizer_problem: str
+    """Why `tokenizer` is None, if loading it failed."""
+    gguf: GgufFile | None
+
+
+def _resolve(model: Any, adapter: Any = None, revision: str | None = None, **options: Any) -> _Resolved:
+    """Find the transformers model behind a name, a path or a LanguageModel."""
+    tokenizer, tokenizer_problem, gguf = None, "", None
     if isinstance(model, str | PathLike):
         checkpoint = Checkpoint.find(model, adapter, revision)
         model = load_model(checkpoint, **options, check_format=False)  # A wrong format is a finding, not a refusal.
-        with suppress(UsageError):
+        gguf = checkpoint.gguf
+        try:
             tokenizer = checkpoint.load_tokenizer()
+        except UsageError as error:
+            tokenizer_problem = str(error)
     elif isinstance(model, LanguageModel):
         model, tokenizer = getattr(model.backend, "model", None), model.tokenizer
     model = unwrap(model)
     if not (isinstance(model, nn.Module) and hasattr(model, "get_input_embeddings")):
         raise UsageError("Only a transformers model can be examined; pass its name, or load it without fast=True.")
-    return model, tokenizer
+    return _Resolved(model, tokenizer, tokenizer_problem, gguf)
 
 
 def _check_same_architecture(model: Any, reference: Any) -> None:
     for setting in ARCHITECTURE_SETTINGS:
         actual = getattr(model.config.get_text_config(), setting, None)
         expected = getattr(reference.config.get_text_config(), setting, None)
-        if actual != expected:
+        if actual != expected and (actual, expected) != ("llama", "mistral"):  # GGUF stores a Mistral as a Llama.
             raise UsageError(
                 f"The reference's {setting} is {expected} and the model's {actual}; "
                 "pass the model that it was made from."

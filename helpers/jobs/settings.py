@@ -11,6 +11,7 @@ from helpers.loader import load
 from helpers.loading.adapters import is_adapter
 from helpers.loading.checkpoint import Checkpoint
 from helpers.loading.devices import dtype_name, pick_device, pick_dtype, pick_fast_device
+from helpers.loading.gguf.finding import find_gguf
 from helpers.loading.hub import find_file
 from helpers.loading.names import as_name
 from helpers.text.templates import Template
@@ -73,11 +74,17 @@ class Settings:
 def fingerprint(model: str, revision: str | None = None) -> str:
     """A Hub repository's commit, or a hash of a folder's files, so that a model may move but not change."""
     name = as_name(model)
-    if not Path(name).is_dir():
+    if location := find_gguf(name, revision):
+        files = location.fetch()
+        if commit := location.commit_of(files[0]):
+            return f"{commit[:12]} of {location.name}"
+    elif Path(name).is_dir():
+        files = sorted({path for pattern in MODEL_FILES for path in Path(name).glob(pattern)})
+    else:
         config = find_file(name, "config.json", revision) or find_file(name, "adapter_config.json", revision)
         return f"{config.parent.name[:12] if config else 'unknown'} of {name}"
     digest = hashlib.sha256()
-    for path in sorted({path for pattern in MODEL_FILES for path in Path(name).glob(pattern)}):
+    for path in files:
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return f"files with hash {digest.hexdigest()[:16]}"

@@ -1,4 +1,4 @@
-"""What a name or a path holds. Finding that out reads only small files, and downloads no weights."""
+"""What a name or a path holds. Finding that out downloads no weights, unless they share a GGUF file with the config."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,30 +17,29 @@ from helpers.errors import UsageError, blaming
 from helpers.loading.adapters import adapts_multimodal_model, find_adapter, is_adapter
 from helpers.loading.config import quantization_method, read_config
 from helpers.loading.failures import explaining_failures, why_not_downloaded
-from helpers.loading.files import find_weight_files, read_json, refuse_lfs_pointers
+from helpers.loading.files import WEIGHT_FILENAMES, find_weight_files, read_json, refuse_lfs_pointers
+from helpers.loading.gguf.config import read_gguf_config
+from helpers.loading.gguf.file import GgufFile
+from helpers.loading.gguf.finding import find_gguf
+from helpers.loading.gguf.tokenizer import read_gguf_tokenizer
 from helpers.loading.hub import find_file, hub_options
 from helpers.loading.multimodal import is_multimodal, text_config_of
 from helpers.loading.names import Name, as_name, check_revision
 from helpers.loading.quiet import quietly
 from helpers.loading.tokenizer import load_tokenizer
 
-WEIGHT_FILENAMES = [
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-]
-
 
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
-    """The base model's Hub name or folder."""
+    """The base model's Hub name, folder or GGUF file."""
     config: Any
     """The whole config. That of a multimodal model also describes its vision tower."""
     adapter: Path | None = None
     revision: str | None = None
     """The commit from which every file of a Hub model is read, even if its branch moves meanwhile."""
+    gguf: GgufFile | None = None
+    """The file that holds everything but the adapter, if the model is in GGUF."""
 
     @classmethod
     def find(cls, name_or_path: Name, adapter: Name | None = None, revision: str | None = None) -> Self:
@@ -50,9 +49,13 @@ class Checkpoint:
         a tag or a commit of `name_or_path`.
         """
         name = as_name(name_or_path)
+        check_revision(name, revision)
+        if location := find_gguf(name, revision):
+            file = GgufFile.open(location)
+            config = read_gguf_config(file)
+            return cls(file.name, config, None if adapter is None else find_adapter(adapter), file.commit, file)
         if Path(name).is_file():
             raise UsageError(f"{name} is a file; pass the folder that holds config.json and the weights.")
-        check_revision(name, revision)
         if not is_adapter(name, revision):
             config, commit = read_config(name, revision)
             return cls(name, config, None if adapter is None else find_adapter(adapter), commit)
@@ -74,6 +77,8 @@ class Checkpoint:
     @property
     def quantized(self) -> str | None:
         """The method with which the stored weights are quantized, if they are."""
+        if self.gguf is not None and self.gguf.quantized_types:
+            return "gguf"
         return quantization_method(self.config)
 
     @property
@@ -93,10 +98,14 @@ class Checkpoint:
         """Prefer a tokenizer that was saved with the adapter: a fine-tune may have more tokens or another template."""
         if self.adapter is not None and (self.adapter / "tokenizer_config.json").is_file():
             return load_tokenizer(str(self.adapter))
+        if self.gguf is not None:
+            return read_gguf_tokenizer(self.gguf)
         return load_tokenizer(self.name, self.revision)
 
     def generation_config(self) -> Any:
         """The settings in generation_config.json. Without a readable one, use config.json's, as transformers does."""
+        if self.gguf is not None:
+            return GenerationConfig.from_model_config(self.config)
         file = find_file(self.name, "generation_config.json", self.revision)
         with explaining_failures(self.name, self.revision), quietly():
             if file is not None:

@@ -12,6 +12,12 @@ from helpers.loading.failures import explaining_failures, how_to_replace_files, 
 from helpers.loading.hub import fetch_folder, find_file
 
 LFS_POINTER_START = b"version https://git-lfs"
+WEIGHT_FILENAMES = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+]
 
 
 def find_weight_files(name: str, revision: str | None, filenames: Iterable[str]) -> list[Path]:

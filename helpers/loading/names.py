@@ -28,4 +28,5 @@ def check_revision(name: str, revision: str | None) -> None:
     if not isinstance(revision, str) or not revision:
         raise UsageError(f"revision is {revision!r}; pass the name of a branch or a tag, or a commit's hash.")
     if os.path.exists(name):
-        raise UsageError(f"{name} is a folder, and only a model on the Hub has revisions; leave revision out.")
+        kind = "folder" if os.path.isdir(name) else "file"
+        raise UsageError(f"{name} is a {kind}, and only a model on the Hub has revisions; leave revision out.")

@@ -10,6 +10,9 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from helpers.errors import UsageError
 from helpers.loading.failures import explaining_failures, first_line, how_to_replace_files, why_not_downloaded
 from helpers.loading.files import refuse_lfs_pointers
+from helpers.loading.gguf.file import GgufFile
+from helpers.loading.gguf.finding import find_gguf
+from helpers.loading.gguf.tokenizer import read_gguf_tokenizer
 from helpers.loading.hub import hub_options
 from helpers.loading.names import as_name
 from helpers.loading.quiet import quietly
@@ -30,6 +33,8 @@ def as_tokenizer(tokenizer: Any) -> Any:
 
 
 def load_tokenizer(name: str, revision: str | None = None) -> Any:
+    if (name.endswith(".gguf") or Path(name).is_file()) and (location := find_gguf(name, revision)):
+        return read_gguf_tokenizer(GgufFile.open(location))
     try:
         tokenizer = _read_tokenizer(name, revision)
     except UsageError:

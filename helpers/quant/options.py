@@ -48,6 +48,10 @@ def check_pairing(checkpoint: Checkpoint, quant: str | None, fast: bool) -> None
     method = checkpoint.quantized
     if method is None:
         return
+    if method == "gguf":  # The fast decoder may round its weights again, to pack the types that it can't keep packed.
+        if quant in ("nf4", "int8"):
+            raise UsageError(f"{checkpoint.name} is already quantized; leave quant out, or pass 'w4' with fast=True.")
+        return
     if method in (*PACKED_METHODS, "marlin"):
         if fast or not transformers_can_load(checkpoint):
             with blaming(checkpoint.name):

@@ -5,6 +5,7 @@ from copy import deepcopy
 from typing import Any
 
 import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from helpers.errors import UsageError
 from helpers.loading.checkpoint import Checkpoint
@@ -13,6 +14,7 @@ from helpers.loading.placement import SEQUENTIAL, DeviceMap, max_memory_for_weig
 from helpers.loading.quiet import quietly
 from helpers.loading.tensors import check_unused_tensors, refuse_missing_tensors, refuse_wrong_shape
 from helpers.quant import bnb
+from helpers.quant.gguf.weights import read_state_dict
 
 
 def load_pretrained(checkpoint: Checkpoint, quant: str | None, device_map: DeviceMap, dtype: Any) -> Any:
@@ -26,11 +28,15 @@ def load_pretrained(checkpoint: Checkpoint, quant: str | None, device_map: Devic
 
     # Download every file first, so that transformers reads a local folder and never asks the Hub.
     generation_config = checkpoint.generation_config()
-    folder = checkpoint.weight_files()[0].parent
+    if checkpoint.gguf is None:
+        model_class, folder = checkpoint.auto_class, checkpoint.weight_files()[0].parent
+    else:
+        model_class, folder = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], None
+        options |= {"config": config, "state_dict": read_state_dict(checkpoint.gguf, config, dtype)}
     quantizable = bnb.quantizable(config) if uses_bnb else nullcontext()
     try:
         with explaining_failures(name, checkpoint.revision), quietly(), quantizable:
-            model, loading_info = checkpoint.auto_class.from_pretrained(
+            model, loading_info = model_class.from_pretrained(
                 folder,
                 device_map=device_map,
                 dtype=dtype,

@@ -21,6 +21,8 @@ from helpers.loading.checkpoint import Checkpoint
 from helpers.loading.multimodal import TEXT_KEY_MAPPING, is_multimodal, text_model_of
 from helpers.loading.objects import check_model_object, uncompiled, unwrap
 from helpers.quant.bnb import is_bnb
+from helpers.quant.gguf.memory import warn_of_fast_memory
+from helpers.quant.gguf.weights import gguf_tensors
 from helpers.quant.gptq.layouts import PACKED_METHODS
 from helpers.quant.gptq.linear import gptq_layers
 from helpers.quant.lora import has_adapter
@@ -51,6 +53,8 @@ class Source(NamedTuple):
 
 def from_checkpoint(checkpoint: Checkpoint, dtype: torch.dtype, quant: str | None) -> Source:
     require_supported(checkpoint.text_config, quant)  # Before any weight is downloaded.
+    if checkpoint.gguf is not None and quant is None:
+        warn_of_fast_memory(checkpoint.gguf, dtype)
     if checkpoint.quantized == "bitsandbytes":
         require_nf4(checkpoint)
     if checkpoint.adapter is None:
@@ -72,7 +76,9 @@ def from_transformers(model: Any, dtype: torch.dtype, quant: str | None) -> Sour
 def _read_base(checkpoint: Checkpoint, dtype: torch.dtype) -> Source:
     """Read a checkpoint that has no adapter. Safetensors stay in their files, but a .bin file is loaded whole."""
     tensors: Mapping[str, Stored]
-    if checkpoint.quantized in PACKED_METHODS:
+    if checkpoint.gguf is not None:
+        tensors = gguf_tensors(checkpoint.gguf, checkpoint.config, dtype)
+    elif checkpoint.quantized in PACKED_METHODS:
         tensors = packed_tensors(checkpoint, dtype)
     elif files := checkpoint.safetensors_files():
         tensors = tensors_in(files)
