@@ -107,6 +107,7 @@ def test_metadata_that_would_give_a_wrong_model_is_refused(tmp_path, metadata, w
     assert words in refusal(rewrite(LLAMA, tmp_path / "model.gguf", metadata))
 
 
+@pytest.mark.filterwarnings("ignore:.*are dequantized")
 @pytest.mark.parametrize("fast", [False, True])
 @pytest.mark.parametrize(
     ("tensors", "words"),

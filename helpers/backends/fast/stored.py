@@ -11,6 +11,7 @@ from torch import Tensor
 
 from helpers.backends.fast.gptq import GptqTensor
 from helpers.quant.bnb import Nf4Tensor
+from helpers.quant.gguf.tensors import GgufTensor
 
 MIN_PIECE_SIZE = 2**18
 PIECES_IN_A_LARGE_TENSOR = 64
@@ -31,7 +32,7 @@ class FileTensor:
             return opened.get_slice(self.name)[rows]
 
 
-Stored = Tensor | FileTensor | GptqTensor | Nf4Tensor
+Stored = Tensor | FileTensor | GptqTensor | Nf4Tensor | GgufTensor
 
 
 def tensors_in(files: Iterable[Path]) -> dict[str, FileTensor]:

@@ -84,10 +84,10 @@ def _build(file: GgufFile, stored: dict[str, Any]) -> Any:
 
     named = {}
     for name, role in ROLES.items():
-        index = special_id(file, role)
+        token_id = special_id(file, role)
         # transformers makes each named token special, and a file may name an ordinary one, such as "!", for padding.
-        if index is not None and index <= last_used and (role in ("bos", "eos") or types[index] != NORMAL):
-            named[name] = tokens[index]
+        if token_id is not None and token_id <= last_used and (role in ("bos", "eos") or types[token_id] != NORMAL):
+            named[name] = tokens[token_id]
     if "bos_token" in named and stored.get("add_bos_token", is_sentencepiece or SPLITTINGS[stored["pre"]].adds_bos):
         _start_with(core, named["bos_token"])
     template = file.metadata.get("tokenizer.chat_template")
