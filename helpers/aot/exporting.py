@@ -22,7 +22,7 @@ from helpers.backends.fast.backend import FastBackend
 from helpers.backends.fast.families import require_supported
 from helpers.backends.fast.model import Model
 from helpers.backends.fast.ops.build import checksum
-from helpers.backends.fast.ops.choosing import pick_ops
+from helpers.backends.fast.ops.choosing import pick_ops_without_triton
 from helpers.backends.fast.ops.native import NativeOps
 from helpers.errors import UsageError, require_count
 from helpers.loading.checkpoint import Checkpoint
@@ -58,8 +58,6 @@ def export(
     chosen = _pick_export_device(device)
     dtype = pick_dtype(dtype, chosen)
     _require_tools(chosen)
-    if quant not in (None, "w8"):
-        raise UsageError(f"A package has no quant={quant!r}; pass 'w8', or leave it out.")
     tokenizer = None if tokenizer is None else as_tokenizer(tokenizer)
     if is_model_object(model):
         if adapter is not None or revision is not None:
@@ -81,7 +79,8 @@ def export(
         with _stage("1/4 Loading the model", progress):
             tokenizer.save_pretrained(folder)
             source = read_source(dtype, quant)
-            built = source.build_model(pick_ops(chosen, dtype), chosen, dtype, quant)
+            ops = pick_ops_without_triton(source.workload(quant), chosen, dtype)
+            built = source.build_model(ops, chosen, dtype, quant)
             _save_configs(source, folder)
             del source
         with _stage("2/4 Tracing the step", progress), quietly():

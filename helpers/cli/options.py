@@ -11,7 +11,7 @@ from helpers.errors import UsageError
 
 Model = Annotated[str | None, Option(help="A Hub name or a folder. By default, the course's model.")]
 Revision = Annotated[str | None, Option(help="The branch, tag or commit of a model on the Hub. By default, main.")]
-Quant = Annotated[str | None, Option(help="nf4 or int8. With --fast, w8 or nf4.")]
+Quant = Annotated[str | None, Option(help="nf4 or int8. With --fast, w8, w8a8, w4 or nf4.")]
 Adapter = Annotated[str | None, Option(help="A LoRA adapter's Hub name or folder.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps. By default, the best there is.")]
 Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. By default, what suits the device.")]

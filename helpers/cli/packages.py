@@ -15,8 +15,8 @@ def export(
     model: Annotated[str, typer.Argument(help="A Hub name or a folder, of a model that --fast can run.")],
     out: Annotated[Path, typer.Option(help="A new or empty folder for the package.")],
     revision: options.Revision = None,
-    quant: Annotated[str | None, typer.Option(help="w8 stores the weights as int8.")] = None,
-    adapter: Annotated[str | None, typer.Option(help="A LoRA adapter to merge in.")] = None,
+    quant: Annotated[str | None, typer.Option(help="Round the weights: w8, w8a8, w4 or nf4.")] = None,
+    adapter: Annotated[str | None, typer.Option(help="A LoRA adapter to include.")] = None,
     device: Annotated[str | None, typer.Option(help="cpu or cuda. By default, CUDA if there is one.")] = None,
     dtype: Annotated[str | None, typer.Option(help="The dtype to compute in: float32, bfloat16 or float16.")] = None,
     max_length: Annotated[

@@ -26,7 +26,8 @@ SMALL_LLAMA = ModelConfig(
     windows=[0],
     ropes=["default"],
 )
-EVERY_KERNEL = Workload(SMALL_LLAMA, frozenset({32}), frozenset({Format("w8"), Format("nf4"), Format("gptq", 4, 128)}))
+FORMATS = frozenset({Format("w8"), Format("integer", 4), Format("integer", 8), Format("nf4"), Format("gptq", 4, 128)})
+EVERY_KERNEL = Workload(SMALL_LLAMA, frozenset({32}), FORMATS)
 
 
 def examine_gpus() -> list[Finding]:

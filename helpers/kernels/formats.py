@@ -21,7 +21,8 @@ class W8Matrix(NamedTuple):
 
 class GptqMatrix(NamedTuple):
     words: Int[Tensor, "word out"]
-    zeros: Int[Tensor, "group out"]
+    zeros: Int[Tensor, "group out"] | None
+    """None means that every zero point is in the middle of the range, as in w4 and w8a8."""
     scales: Float[Tensor, "group out"]
     g_idx: Int[Tensor, " in"] | None
     """Each input's group. None means that the inputs are sorted by group, which saves a lookup for each weight."""
@@ -64,7 +65,10 @@ def read_gptq(
         groups = tl.load(matrix.g_idx + rows, is_group, other=0)
     offsets = groups * outputs + columns
     mask = is_group & (columns < outputs)
-    zeros = tl.load(matrix.zeros + offsets, mask, other=0).to(tl.float32)
+    if matrix.zeros is None:
+        zeros = 2.0 ** (matrix.bits - 1)
+    else:
+        zeros = tl.load(matrix.zeros + offsets, mask, other=0).to(tl.float32)
     scales = tl.load(matrix.scales + offsets, mask, other=0.0).to(tl.float32)
     # This is (level - zero) * scale, arranged as one fused multiply-add for each weight.
     return levels.to(tl.float32) * repeat_rows(scales, TILE_IN) - repeat_rows(zeros * scales, TILE_IN)

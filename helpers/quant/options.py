@@ -9,6 +9,9 @@ from helpers.errors import UsageError, blaming
 from helpers.loading.checkpoint import Checkpoint
 from helpers.quant.gptq.layouts import PACKED_METHODS, read_layout
 
+FAST_QUANTS = ("w8", "w8a8", "w4", "nf4")
+"""The formats to which the fast decoder can round weights."""
+
 
 def check_option_names(names: Iterable[str], known: Sequence[str]) -> None:
     """Refuse a misspelt option, in a function that takes loading options as `**options`."""
@@ -18,12 +21,14 @@ def check_option_names(names: Iterable[str], known: Sequence[str]) -> None:
 
 
 def check_quant(quant: str | None, fast: bool) -> None:
-    if quant not in (None, "nf4", "int8", "w8"):
+    if quant not in (None, "int8", *FAST_QUANTS):
         raise UsageError(
-            f"quant is {quant!r}; pass 'nf4', 'int8', or 'w8' with fast=True (a GPTQ checkpoint needs no quant)."
+            f"quant is {quant!r}; pass 'nf4' or 'int8', or with fast=True, 'w8', 'w8a8' or 'w4' "
+            "(a checkpoint that is already quantized needs no quant)."
         )
-    if quant == "w8" and not fast:
-        raise UsageError("quant='w8' runs only in the fast decoder; add fast=True, or pass quant='int8'.")
+    if quant in ("w8", "w8a8", "w4") and not fast:
+        similar = "nf4" if quant == "w4" else "int8"
+        raise UsageError(f"quant={quant!r} runs only in the fast decoder; add fast=True, or pass quant={similar!r}.")
     if quant == "int8" and fast:
         raise UsageError("quant='int8' doesn't run in the fast decoder; pass quant='w8', or leave fast out.")
 

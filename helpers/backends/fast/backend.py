@@ -111,7 +111,7 @@ class FastBackend:
 
     def bytes_read(self) -> int:
         """The bytes of weights that a step reads. It reads only one row of an embedding that is not also the head."""
-        return sum(weight.nbytes for name, weight in self.model.weights.items() if name != "embedding")
+        return sum(weight.nbytes for name, weight in self.model.weights.items() if not name.startswith("embedding"))
 
     def _run(self, chunks: Sequence[Chunk]) -> list[Float[Tensor, "logits vocab"]]:
         """On a GPU, the leading short chunks are a step of their own, which a CUDA graph can replay."""

@@ -40,4 +40,10 @@ class ModelConfig:
             "gate_up": (2 * self.mlp_dim, self.dim),
             "down": (self.dim, self.mlp_dim),
             "head": (self.vocab_size, self.dim),
+            "embedding": (self.vocab_size, self.dim),
         }[name]
+
+    def part_outputs(self, name: str) -> list[int]:
+        """The outputs of each of the matrices that are stacked in "qkv" or "gate_up"."""
+        heads = (self.num_heads, self.num_kv_heads, self.num_kv_heads)
+        return [count * self.head_dim for count in heads] if name == "qkv" else [self.mlp_dim, self.mlp_dim]

@@ -9,6 +9,7 @@ from helpers.errors import UsageError
 from helpers.loading.config import head_dim_of, quantization_method
 from helpers.loading.limits import short_context
 from helpers.quant.gptq.layouts import PACKED_METHODS
+from helpers.quant.options import FAST_QUANTS
 
 # For each part of our layer, the checkpoint's modules that hold the part's weights. If a part has several modules,
 # their matrices are stacked into one.
@@ -122,8 +123,8 @@ def read_config(config: Any) -> ModelConfig:
 
 def require_supported(config: Any, quant: str | None = None) -> None:
     """Refuse, from the text model's config alone, whatever the decoder would get wrong."""
-    if quant not in (None, "w8", "nf4"):
-        raise UsageError(f"The fast decoder has no quant={quant!r}; pass 'w8' or 'nf4', or leave it out.")
+    if quant not in (None, *FAST_QUANTS):
+        raise UsageError(f"The fast decoder has no quant={quant!r}; pass one of {FAST_QUANTS}, or leave it out.")
     if obstacle := _obstacle(config):
         raise UsageError(
             f"The fast decoder and its packages run models of type {', '.join(FAMILIES)}, but not {obstacle}; "

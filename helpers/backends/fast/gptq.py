@@ -1,19 +1,15 @@
-"""A GPTQ checkpoint's matrices, as the fast decoder takes them: still packed for the kernels, or else unpacked."""
+"""A GPTQ checkpoint's matrices, as the fast decoder takes them: still packed, with the inputs sorted by group."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from helpers.axes import Float
+from helpers.axes import Float, Int
 from helpers.backends.fast.ops.workload import Format
 from helpers.quant.gptq.linear import GptqLinear
-from helpers.quant.gptq.packing import pack, unpack
-
-MIN_INPUTS = 32
-"""With fewer inputs, the shape of the words would not tell the number of bits."""
+from helpers.quant.gptq.packing import pack, unpack_stream
 
 
 @dataclass(frozen=True)
@@ -37,35 +33,27 @@ def format_from_shapes(inputs: int, num_words: int, num_groups: int) -> Format:
     return Format("gptq", bits=32 * num_words // inputs, group_size=1 << (inputs_per_group - 1).bit_length())
 
 
-def packed_format(parts: Sequence[object]) -> Format | None:
-    """The format in which the stacked `parts` can stay packed, or None if they have to be unpacked."""
-    layers = [part.layer for part in parts if isinstance(part, GptqTensor)]
-    if len(layers) < len(parts) or layers[0].in_features < MIN_INPUTS:
+def packed_format(layer: GptqLinear) -> Format | None:
+    """The format in which a layer can stay packed, or None if it has to be unpacked. 3-bit levels take 4 bits."""
+    inputs, bits = layer.in_features, 4 if layer.bits == 3 else layer.bits
+    found = format_from_shapes(inputs, math.ceil(inputs * bits / 32), len(layer.scales))
+    sorted_groups = torch.arange(inputs, device=layer.g_idx.device) // found.group_size
+    has_even_groups = bool((layer.g_idx.sort().values == sorted_groups).all())
+    if found.bits != bits or found.group_size * bits < 32 or not has_even_groups:
         return None
-    first = layers[0]
-    found = format_from_shapes(first.in_features, len(first.qweight), len(first.scales))
-    sorted_groups = torch.arange(first.in_features, device=first.g_idx.device) // found.group_size
-    has_even_groups = bool((first.g_idx.sort().values == sorted_groups).all())
-    # Matrices that read the same input normally share their act-order, since calibration ranks the inputs.
-    are_alike = all(
-        layer.bits == found.bits
-        and torch.equal(layer.scales.half().to(layer.scales.dtype), layer.scales)
-        and torch.equal(layer.g_idx.cpu(), first.g_idx.cpu())
-        for layer in layers
-    )
-    return found if 32 % found.bits == 0 and has_even_groups and are_alike else None
+    fits_fp16 = torch.equal(layer.scales.half().to(layer.scales.dtype), layer.scales)
+    return found._replace(scale_dtype=torch.float16 if fits_fp16 else torch.float32)
 
 
-def stack_packed(parts: Sequence[GptqTensor], device: torch.device) -> dict[str, Tensor]:
-    """Stack the layers' outputs. Under act-order, also sort the inputs by group, so that a tile shares its scales."""
-    layers = [part.layer for part in parts]
-    bits, g_idx = layers[0].bits, layers[0].g_idx.to(device)
-    words = [layer.qweight.to(device) for layer in layers]
-    tensors = {
-        "zeros": torch.cat([layer.zeros.to(device) for layer in layers], dim=1),
-        "scales": torch.cat([layer.scales.to(device, torch.float16) for layer in layers], dim=1),
-    }
-    if (g_idx.diff() < 0).any():
-        tensors["order"] = g_idx.argsort(stable=True)
-        words = [pack(unpack(part, bits)[tensors["order"]], bits) for part in words]
-    return tensors | {"weight": torch.cat(words, dim=1)}
+def input_order(layer: GptqLinear) -> Int[Tensor, " in"] | None:
+    """Under act-order, the order that sorts the inputs by group, so that neighbouring inputs share their scales."""
+    return layer.g_idx.argsort(stable=True) if (layer.g_idx.diff() < 0).any() else None
+
+
+def sorted_words(layer: GptqLinear, outputs: slice, bits: int) -> Int[Tensor, "word out"]:
+    """Some outputs' levels, in `input_order`, and packed as fields of `bits` bits."""
+    words, order = layer.qweight[:, outputs], input_order(layer)
+    if order is None and bits == layer.bits:
+        return words
+    levels = unpack_stream(words, layer.bits)[: layer.in_features]
+    return pack(levels if order is None else levels[order], bits)

@@ -2,29 +2,45 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from helpers.axes import Float, Int
 from helpers.backends.fast.config import ModelConfig
 from helpers.backends.fast.gptq import format_from_shapes
-from helpers.backends.fast.ops.torch_ops import TorchOps
-from helpers.quant import w8
+from helpers.backends.fast.ops.torch_ops import TorchOps, Words
+from helpers.quant import integer, nf4, w8
 
 
 class Linear:
     """Floating-point weights, in the layout of `ops.pack`."""
+
+    # Each packed format sets some of these.
+    scales: Tensor | None = None
+    zeros: Tensor | None = None
+    levels: Tensor | None = None
+    order: Tensor | None = None
+    bits = group_size = 0
 
     def __init__(self, ops: TorchOps, outputs: int, weight: Tensor, bias: Tensor | None = None) -> None:
         self.ops = ops
         self.outputs = outputs
         self.weight = weight
         self.bias = bias
-        self.scales: Tensor | None = None
+        self.adapter: tuple[Linear, Linear] | None = None
+        """LoRA's A and B, which run beside a 4-bit matrix: merging them and rounding again would erase them."""
 
     def __call__(self, x: Float[Tensor, "token in"]) -> Float[Tensor, "token out"]:
+        if self.adapter is None:
+            return self.product(x)
+        lora_a, lora_b = self.adapter
+        return self.product(x) + lora_b(lora_a(x))
+
+    def product(self, x: Float[Tensor, "token in"]) -> Float[Tensor, "token out"]:
         return self.ops.linear(x, self.weight, self.bias, self.outputs)
 
     def rows(self, indices: Int[Tensor, " token"]) -> Float[Tensor, "token in"]:
+        """Use the matrix as an embedding table."""
         return self.ops.unpack_rows(self.weight, indices)
 
 
@@ -32,12 +48,13 @@ class Int8Linear(Linear):
     """int8 weights with a scale for each group, as `quant/w8.py` makes them."""
 
     scales: Tensor
+    bits, group_size = 8, w8.GROUP_SIZE
 
     def __init__(self, ops: TorchOps, outputs: int, weight: Tensor, scales: Tensor, bias: Tensor | None = None) -> None:
         super().__init__(ops, outputs, weight, bias)
         self.scales = scales
 
-    def __call__(self, x: Float[Tensor, "token in"]) -> Float[Tensor, "token out"]:
+    def product(self, x: Float[Tensor, "token in"]) -> Float[Tensor, "token out"]:
         return self.ops.int8_linear(x, self.weight, self.scales, self.bias, self.outputs)
 
     def rows(self, indices: Int[Tensor, " token"]) -> Float[Tensor, "token in"]:
@@ -46,51 +63,97 @@ class Int8Linear(Linear):
         return w8.dequantize(levels, scales)
 
 
-class SortedGptqLinear(Linear):
-    """GPTQ's packed words, with the inputs sorted by group. Under act-order, `order` sorts the activations too."""
+class WordLinear(Linear):
+    """The formats whose levels are packed into int32 words."""
 
-    scales: Tensor
+    def __init__(self, ops: TorchOps, inputs: int, matrix: Words, bias: Tensor | None) -> None:
+        super().__init__(ops, matrix.outputs, matrix.words, bias)
+        self.inputs, self.matrix = inputs, matrix
+        self.scales, self.bits, self.group_size = matrix.scales, matrix.bits, matrix.group_size
 
-    def __init__(
-        self,
-        ops: TorchOps,
-        inputs: int,
-        words: Tensor,
-        zeros: Tensor,
-        scales: Tensor,
-        order: Tensor | None,
-        bias: Tensor | None,
-    ) -> None:
-        super().__init__(ops, words.shape[1], words, bias)
-        self.zeros, self.scales, self.order = zeros, scales, order
-        _, self.bits, self.group_size = format_from_shapes(inputs, len(words), len(scales))
 
-    def __call__(self, x: Float[Tensor, "token in"]) -> Float[Tensor, "token out"]:
+class IntegerLinear(WordLinear):
+    """w4, w8a8, Q4_0 and Q8_0, as `quant/integer.py` packs them."""
+
+    def product(self, x: Float[Tensor, "token in"]) -> Float[Tensor, "token out"]:
+        if self.ops.rounds_activations:
+            return self.ops.integer_linear(x, self.matrix, self.bias)
+        return self.ops.gptq_linear(x, self.matrix, None, self.bias)
+
+    def rows(self, indices: Int[Tensor, " token"]) -> Float[Tensor, "token in"]:
+        words, scales = (
+            tensor[:, indices] if self.ops.transposes_words else self.ops.unpack_rows(tensor, indices).T
+            for tensor in (self.matrix.words, self.matrix.scales)
+        )
+        return integer.dequantize(words, scales, self.bits, self.inputs).contiguous()
+
+
+class SortedGptqLinear(WordLinear):
+    """GPTQ's levels and `zeros`, with the inputs sorted by group. Under act-order, `order` sorts the activations."""
+
+    def product(self, x: Float[Tensor, "token in"]) -> Float[Tensor, "token out"]:
         if self.order is not None:
             x = x.index_select(1, self.order)
-        return self.ops.gptq_linear(x, self.weight, self.zeros, self.scales, self.bias, self.bits, self.group_size)
+        return self.ops.gptq_linear(x, self.matrix, self.zeros, self.bias)
 
 
-class Nf4Linear(Linear):
-    """4-bit codes with the largest magnitude of each group, as `quant/nf4.py` makes them."""
+class Nf4Linear(WordLinear):
+    """4-bit codes into the table `levels`. A group's scale is its largest magnitude, as in `quant/nf4.py`."""
 
-    def __init__(self, ops: TorchOps, words: Tensor, absmax: Tensor, levels: Tensor, bias: Tensor | None) -> None:
-        super().__init__(ops, words.shape[1], words, bias)
-        self.absmax, self.levels = absmax, levels
+    levels: Tensor
 
-    def __call__(self, x: Float[Tensor, "token in"]) -> Float[Tensor, "token out"]:
-        return self.ops.nf4_linear(x, self.weight, self.absmax, self.levels, self.bias)
+    def product(self, x: Float[Tensor, "token in"]) -> Float[Tensor, "token out"]:
+        return self.ops.nf4_linear(x, self.matrix, self.levels, self.bias)
+
+
+class SplitLinear(Linear):
+    """Matrices that read the same input, but that can't be stacked because their formats differ."""
+
+    def __init__(self, parts: list[Linear], bias: Tensor | None) -> None:
+        super().__init__(parts[0].ops, sum(part.outputs for part in parts), parts[0].weight, bias)
+        self.parts = parts
+
+    def product(self, x: Float[Tensor, "token in"]) -> Float[Tensor, "token out"]:
+        joined = torch.cat([part(x) for part in self.parts], dim=1)
+        return joined if self.bias is None else joined + self.bias
 
 
 def find_linear(config: ModelConfig, weights: Mapping[str, Tensor], ops: TorchOps, name: str) -> Linear:
     """Make the layer whose tensors are stored under `name`, such as "3.qkv" or "head"."""
-    outputs, inputs = config.linear_shape(name.rpartition(".")[2])
+    role = name.rpartition(".")[2]
+    outputs, inputs = config.linear_shape(role)
+    if f"{name}.weight" in weights:
+        linear = _find_matrix(weights, ops, name, outputs, inputs)
+    else:
+        sizes = enumerate(config.part_outputs(role))
+        parts = [_find_matrix(weights, ops, f"{name}.{index}", size, inputs) for index, size in sizes]
+        linear = SplitLinear(parts, weights.get(f"{name}.bias"))
+    if f"{name}.lora_a" in weights:
+        lora_a, lora_b = weights[f"{name}.lora_a"], weights[f"{name}.lora_b"]
+        linear.adapter = Linear(ops, lora_b.shape[1], lora_a), Linear(ops, outputs, lora_b)
+    return linear
+
+
+def _find_matrix(weights: Mapping[str, Tensor], ops: TorchOps, name: str, outputs: int, inputs: int) -> Linear:
+    """The tensors that a matrix has, and their shapes, tell its format."""
     weight, bias = weights[f"{name}.weight"], weights.get(f"{name}.bias")
-    if f"{name}.absmax" in weights:
-        return Nf4Linear(ops, weight, weights[f"{name}.absmax"], weights["nf4_levels"], bias)
-    if f"{name}.zeros" in weights:
-        zeros, scales, order = weights[f"{name}.zeros"], weights[f"{name}.scales"], weights.get(f"{name}.order")
-        return SortedGptqLinear(ops, inputs, weight, zeros, scales, order, bias)
-    if f"{name}.scales" in weights:
+    if weight.is_floating_point():
+        return Linear(ops, outputs, weight, bias)
+    if weight.dtype == torch.int8:
         return Int8Linear(ops, outputs, weight, weights[f"{name}.scales"], bias)
-    return Linear(ops, outputs, weight, bias)
+
+    linear: Linear
+    if f"{name}.absmax" in weights:
+        linear = Nf4Linear(ops, inputs, Words(weight, weights[f"{name}.absmax"], outputs, 4, nf4.GROUP_SIZE), bias)
+        linear.levels = weights["nf4_levels"]
+        return linear
+    scales = weights[f"{name}.scales"]
+    axis = 0 if ops.transposes_words else 1
+    num_words, num_groups = weight.shape[axis], scales.shape[axis]
+    if f"{name}.zeros" in weights:
+        found = format_from_shapes(inputs, num_words, num_groups)
+        linear = SortedGptqLinear(ops, inputs, Words(weight, scales, outputs, found.bits, found.group_size), bias)
+        linear.zeros, linear.order = weights[f"{name}.zeros"], weights.get(f"{name}.order")
+        return linear
+    bits = 32 * num_words // (num_groups * w8.GROUP_SIZE)
+    return IntegerLinear(ops, inputs, Words(weight, scales, outputs, bits, w8.GROUP_SIZE), bias)

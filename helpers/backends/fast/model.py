@@ -20,6 +20,7 @@ class Layer:
         self.config = config
         self.ops = ops
         self.window = config.windows[index]
+        self.rope = config.ropes[index] or ""
         self.attention_norm = weights[f"{index}.attention_norm"]
         self.qkv = find_linear(config, weights, ops, f"{index}.qkv")
         self.out = find_linear(config, weights, ops, f"{index}.out")
@@ -70,6 +71,8 @@ class Model:
         self.layers = [Layer(config, weights, ops, index) for index in range(config.num_layers)]
         self.final_norm = weights["final_norm"]
         self.head = find_linear(config, weights, ops, "head")
+        is_tied = "embedding.weight" not in weights  # The head's matrix then serves as the embedding table too.
+        self.embedding = self.head if is_tied else find_linear(config, weights, ops, "embedding")
         self.device = self.final_norm.device
         self.has_kernels = ops.has_kernels
 
@@ -77,7 +80,7 @@ class Model:
         """Write the batch's keys and values into the pools, and return fp32 logits for the tokens that need them."""
         rotations = {name: self.rotation(name, batch) for name in self.config.rope_scales}
         x = self.embed(batch.tokens)
-        x = self.run_layers(x, pools, batch, [rotations[name] if name else None for name in self.config.ropes])
+        x = self.run_layers(x, pools, batch, rotations)
         x = self.ops.rms_norm(x[batch.logits_indices], self.final_norm, self.config.norm_eps)
         logits = self.head(x).float()
         if cap := self.config.logit_softcap:
@@ -85,17 +88,15 @@ class Model:
         return logits
 
     def run_layers(
-        self, x: Hidden, pools: Sequence[LayerPool], batch: Batch, rotations: Sequence[Rotation | None]
+        self, x: Hidden, pools: Sequence[LayerPool], batch: Batch, rotations: Mapping[str, Rotation]
     ) -> Hidden:
         """`fused.py` has faster ways to the same result."""
-        for layer, pool, rotation in zip(self.layers, pools, rotations, strict=True):
-            x = layer.forward(x, pool, batch, rotation)
+        for layer, pool in zip(self.layers, pools, strict=True):
+            x = layer.forward(x, pool, batch, rotations.get(layer.rope))
         return x
 
     def embed(self, tokens: Int[Tensor, " token"]) -> Hidden:
-        is_tied = "embedding" not in self.weights  # The head's matrix then serves as the embedding table too.
-        vectors = self.head.rows(tokens) if is_tied else self.weights["embedding"][tokens]
-        return vectors.to(self.dtype) * self.config.embedding_scale
+        return self.embedding.rows(tokens).to(self.dtype) * self.config.embedding_scale
 
     def rotation(self, name: str, batch: Batch) -> Rotation:
         frequencies = self.weights[f"rope.{name}"][batch.is_long]

@@ -9,10 +9,11 @@ import torch
 
 from helpers.backends.fast.bnb_weights import join_nf4_tensors, require_nf4, weight_of_layer
 from helpers.backends.fast.families import FAMILIES, read_config, require_supported
-from helpers.backends.fast.gptq import GptqTensor, packed_format
+from helpers.backends.fast.formats import packed_formats
+from helpers.backends.fast.gptq import GptqTensor
 from helpers.backends.fast.model import Model
 from helpers.backends.fast.ops.torch_ops import TorchOps
-from helpers.backends.fast.ops.workload import Format, Workload
+from helpers.backends.fast.ops.workload import Workload
 from helpers.backends.fast.packed_files import packed_tensors
 from helpers.backends.fast.rope import rope_frequencies
 from helpers.backends.fast.stored import Stored, tensors_in
@@ -47,8 +48,7 @@ class Source(NamedTuple):
             rope_frequencies(self.config, name, config.head_dim, partial_rope).frequencies.shape[1] if name else 0
             for name in set(config.ropes)
         }
-        formats = [Format(quant)] if quant else [packed_format([tensor]) for tensor in self.tensors.values()]
-        return Workload(config, frozenset(num_pairs), frozenset(filter(None, formats)))
+        return Workload(config, frozenset(num_pairs), packed_formats(self.tensors, quant))
 
 
 def from_checkpoint(checkpoint: Checkpoint, dtype: torch.dtype, quant: str | None) -> Source:

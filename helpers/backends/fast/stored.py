@@ -1,4 +1,4 @@
-"""Reading part of a tensor, whether the tensor is in a safetensors file, in memory, or packed by GPTQ."""
+"""Reading part of a tensor, whether the tensor is in a safetensors file, in memory, or packed."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -60,15 +60,19 @@ def row_ranges(parts: Sequence[Stored], multiple_of: int = 1) -> Iterator[range]
         yield range(start, min(start + step, num_rows))
 
 
-def read_rows(parts: Sequence[Stored], rows: range) -> Tensor:
-    """Return `torch.cat(parts)[rows]`, and read only those rows."""
-    pieces = []
+def slices_of(parts: Sequence[Stored], rows: range) -> Iterator[tuple[Stored, slice]]:
+    """Find which rows of which parts are `rows` of the stacked parts."""
     first = 0
     for part in parts:
         start, stop = max(rows.start - first, 0), min(rows.stop - first, part.shape[0])
         if start < stop:
-            pieces.append(part[start:stop])
+            yield part, slice(start, stop)
         first += part.shape[0]
+
+
+def read_rows(parts: Sequence[Stored], rows: range) -> Tensor:
+    """Return `torch.cat(parts)[rows]`, and read only those rows."""
+    pieces = [part[own_rows] for part, own_rows in slices_of(parts, rows)]
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 

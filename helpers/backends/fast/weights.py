@@ -1,23 +1,27 @@
 """From a checkpoint's tensors to the model's weights. A matrix is copied a few rows at a time, to save memory."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import reduce
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from helpers.backends.fast.families import FAMILIES, read_config
+from helpers.backends.fast.formats import PLAIN, common_format, convert, embedding_format, format_of, order_of
 from helpers.backends.fast.fused import model_class_for
-from helpers.backends.fast.gptq import GptqTensor, packed_format, stack_packed
+from helpers.backends.fast.gptq import GptqTensor
 from helpers.backends.fast.matching import match_tensors
 from helpers.backends.fast.memory import WeightStore, return_freed_memory
 from helpers.backends.fast.model import Model
 from helpers.backends.fast.ops.torch_ops import TorchOps
+from helpers.backends.fast.ops.workload import Format
 from helpers.backends.fast.rope import rope_frequencies
-from helpers.backends.fast.stored import Stored, are_equal, read_rows, row_ranges
-from helpers.quant import nf4, w8
+from helpers.backends.fast.stored import Stored, are_equal, row_ranges, slices_of
+from helpers.quant import nf4
+from helpers.quant.bnb import Nf4Tensor
 
 
 @torch.no_grad()
@@ -28,33 +32,34 @@ def build_model(
     device: torch.device,
     dtype: torch.dtype,
     quant: str | None = None,
+    low_rank: Mapping[str, Tensor] | None = None,
 ) -> Model:
-    """Copy a text model's tensors into the form that `ops` reads. The tensors are neither changed nor kept."""
+    """Copy a text model's tensors into the form that `ops` reads. The tensors are neither changed nor kept.
+
+    `low_rank` is an adapter that runs beside the weights, with names such as "3.qkv.lora_a".
+    """
     config = read_config(text_config)
     family = FAMILIES[text_config.model_type]
     matched = match_tensors(text_config, config, tensors)
     return_freed_memory()  # Loading a tokenizer frees much memory, which would count towards the peak.
     store = WeightStore(device)
+    packer = Packer(ops, store, dtype)
     weights = {}
 
     [embedding], [head] = matched.pop("embedding"), matched["head.weight"]
-    if isinstance(head, GptqTensor) or not are_equal(embedding, head):
-        weights["embedding"] = store.copy(embedding)
+    if isinstance(head, GptqTensor | Nf4Tensor) or not are_equal(embedding, head):
+        weights |= packer.stack("embedding", [embedding], embedding_format(embedding, quant), keep_dtype=True)
     for name, parts in matched.items():
         if name.endswith("_norm"):
             weights[name] = store.copy(parts[0][:].float() + family.norm_offset)
         elif name.endswith(".bias"):
             weights[name] = store.copy(torch.cat([part[:] for part in parts]).to(dtype))
         else:
-            if quant == "nf4" and name != "head.weight":  # As in bitsandbytes, the head keeps its precision.
-                matrix = _quantize_to_nf4(parts, device)
-            elif quant is None and ops.has_kernels and packed_format(parts):
-                matrix = stack_packed(cast(list[GptqTensor], parts), device)
-            else:
-                matrix = _pack_matrix(parts, store, ops, dtype, quant)
-            weights |= {name.removesuffix("weight") + kind: tensor for kind, tensor in matrix.items()}
-    if quant == "nf4":
-        weights["nf4_levels"] = torch.tensor(nf4.LEVELS, dtype=torch.float32, device=device)
+            weights |= packer.linear(name.removesuffix(".weight"), parts, quant)
+    for name, matrix in (low_rank or {}).items():
+        weights[name] = store.copy(ops.pack(matrix.to(dtype)))
+    if any(name.endswith(".absmax") for name in weights):
+        weights["nf4_levels"] = store.copy(torch.tensor(nf4.LEVELS, dtype=torch.float32))
     for name in config.rope_scales:
         rope = rope_frequencies(text_config, name, config.head_dim, family.partial_rope)
         weights[f"rope.{name}"] = store.copy(rope.frequencies)
@@ -63,38 +68,42 @@ def build_model(
     return model_class_for(ops)(config, weights, ops, dtype)
 
 
-def _quantize_to_nf4(parts: Sequence[Stored], device: torch.device) -> dict[str, Tensor]:
-    pieces = [nf4.quantize(read_rows(parts, rows).to(device)) for rows in row_ranges(parts)]
-    words, absmax = zip(*pieces, strict=True)
-    return {"weight": torch.cat(words, dim=1).contiguous(), "absmax": torch.cat(absmax, dim=1).contiguous()}
+@dataclass(frozen=True)
+class Packer:
+    ops: TorchOps
+    store: WeightStore
+    dtype: torch.dtype
 
+    def linear(self, name: str, parts: Sequence[Stored], quant: str | None) -> dict[str, Tensor]:
+        """Stack matrices that read the same input, so that one product does the work of all of them."""
+        formats = [format_of(part, quant, is_head=name == "head") for part in parts]
+        if shared := common_format(parts, formats):
+            return self.stack(name, parts, shared)
+        weights = {}
+        for index, part in enumerate(parts):
+            weights |= self.stack(f"{name}.{index}", [part], formats[index])
+        return weights
 
-def _pack_matrix(
-    parts: Sequence[Stored], store: WeightStore, ops: TorchOps, dtype: torch.dtype, quant: str | None
-) -> dict[str, Tensor]:
-    """Stack matrices that read the same input, so that one product does the work of all of them."""
-    num_rows = sum(part.shape[0] for part in parts)
-    num_panels = math.ceil(num_rows / ops.panel_size)
-    tensors = {}
-    for first_row, kind, piece in _converted_pieces(parts, ops, store.device, dtype, quant):
-        packed = ops.pack(piece)
-        if first_row == 0:
-            tensors[kind] = store.empty((num_panels, *packed.shape[1:]), packed.dtype)
-        first_panel = first_row // ops.panel_size
-        tensors[kind][first_panel : first_panel + len(packed)] = packed
-    return tensors
+    def stack(self, name: str, parts: Sequence[Stored], target: Format, keep_dtype: bool = False) -> dict[str, Tensor]:
+        ops, device = self.ops, self.store.device
+        num_rows = sum(part.shape[0] for part in parts)
+        widest = reduce(torch.promote_types, (part.dtype for part in parts))
+        plain_dtype = widest if keep_dtype else ops.storage_dtype(widest, self.dtype)
+        is_transposed = ops.transposes_words and target.name not in ("plain", "w8")
 
-
-def _converted_pieces(
-    parts: Sequence[Stored], ops: TorchOps, device: torch.device, dtype: torch.dtype, quant: str | None
-) -> Iterator[tuple[int, str, Tensor]]:
-    """Yield each piece's first row, its kind ("weight" or "scales") and its values."""
-    widest = reduce(torch.promote_types, (part.dtype for part in parts))
-    for rows in row_ranges(parts, multiple_of=ops.panel_size):
-        piece = read_rows(parts, rows).to(device)
-        if quant == "w8":
-            levels, scales = w8.quantize(piece)
-            yield rows.start, "weight", levels
-            yield rows.start, "scales", scales
-        else:
-            yield rows.start, "weight", piece.to(ops.storage_dtype(widest, dtype))
+        tensors: dict[str, Tensor] = {}
+        for rows in row_ranges(parts, multiple_of=ops.panel_size):
+            pieces = [convert(part, own_rows, target, device) for part, own_rows in slices_of(parts, rows)]
+            for kind in pieces[0]:
+                piece = torch.cat([each[kind] for each in pieces]) if len(pieces) > 1 else pieces[0][kind]
+                packed = ops.pack(piece)
+                if kind not in tensors:
+                    shape = (math.ceil(num_rows / ops.panel_size), *packed.shape[1:])
+                    dtype = plain_dtype if target == PLAIN else packed.dtype
+                    tensors[kind] = self.store.empty(shape[::-1] if is_transposed else shape, dtype)
+                by_rows = tensors[kind].T if is_transposed else tensors[kind]
+                first_panel = rows.start // ops.panel_size
+                by_rows[first_panel : first_panel + len(packed)] = packed
+        if (order := order_of(parts[0], target)) is not None:
+            tensors["order"] = self.store.copy(order)
+        return {f"{name}.{kind}": tensor for kind, tensor in tensors.items()}

@@ -38,9 +38,20 @@ def instruction_set() -> str:
     return capability if capability in VECTOR_FLAGS else "DEFAULT"
 
 
+def dot_product_flags() -> list[str]:
+    """Allow the instruction that multiplies and adds four bytes at once, if this processor has it."""
+    features = torch.cpu.get_capabilities()
+    if instruction_set() == "AVX512" and features.get("avx512_vnni"):
+        return ["-mavx512vnni"]
+    if sys.platform == "linux" and features.get("dot"):  # Apple's compiler allows it by default.
+        return ["-march=armv8.2-a+dotprod"]
+    return []
+
+
 def _flags() -> list[str]:
     vectors = instruction_set()
-    flags = ["-O2", "-std=c++20", "-shared", "-fPIC", "-fvisibility=hidden", "-DNDEBUG", *VECTOR_FLAGS.get(vectors, [])]
+    flags = ["-O2", "-std=c++20", "-shared", "-fPIC", "-fvisibility=hidden", "-DNDEBUG"]
+    flags += [*VECTOR_FLAGS.get(vectors, []), *dot_product_flags()]
     flags += [f"-DCPU_CAPABILITY={vectors}", f"-DCPU_CAPABILITY_{vectors}"]
     if sys.platform == "darwin":  # Apple's compiler has no OpenMP library, and torch has already loaded its own.
         return [*flags, "-Xpreprocessor", "-fopenmp", "-undefined", "dynamic_lookup"]

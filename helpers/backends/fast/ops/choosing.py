@@ -8,8 +8,8 @@ import torch
 from helpers.backends.fast.ops.build import build_library
 from helpers.backends.fast.ops.comparing import compare_ops
 from helpers.backends.fast.ops.native import NativeOps
-from helpers.backends.fast.ops.torch_ops import TorchOps
-from helpers.backends.fast.ops.workload import Format, Workload
+from helpers.backends.fast.ops.torch_ops import RoundingOps, TorchOps
+from helpers.backends.fast.ops.workload import Workload
 from helpers.errors import UsageError, warn_once
 from helpers.kernels.trust import can_use_kernels, forced_ops
 
@@ -20,12 +20,19 @@ def pick_ops_for(workload: Workload, device: torch.device, dtype: torch.dtype) -
         from helpers.backends.fast.ops.triton_ops import TritonOps
 
         return TritonOps()
-    if Format("nf4") not in workload.formats:
-        return pick_ops(device, dtype)
-    if forced_ops() == "native":
-        raise UsageError("DECODELAB_OPS is native, and the native ops don't read NF4; unset it, or pass quant='w8'.")
-    warn_once("Without Triton's kernels, NF4 is unpacked for each product, which is slow; on a CPU, use quant='w8'.")
-    return TorchOps()
+    return pick_ops_without_triton(workload, device, dtype)
+
+
+def pick_ops_without_triton(workload: Workload, device: torch.device, dtype: torch.dtype) -> TorchOps:
+    ops = pick_ops(device, dtype)
+    names = {each.name for each in workload.formats}
+    if isinstance(ops, NativeOps) or names <= {"w8"}:
+        return ops
+    warn_once(
+        "torch's own ops unpack these weights for each product, which saves memory but is slow. "
+        "The ops that read packed weights need a CPU in float32 with a C++ compiler, or CUDA with Triton."
+    )
+    return RoundingOps() if "integer" in names and device.type == "cpu" and dtype == torch.float32 else ops
 
 
 def pick_ops(device: torch.device, dtype: torch.dtype) -> TorchOps:

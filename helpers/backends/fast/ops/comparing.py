@@ -15,7 +15,7 @@ from torch import Tensor
 from helpers.backends.fast.batch import Chunk, make_batch
 from helpers.backends.fast.blocks import BLOCK_SIZE, blocks_needed
 from helpers.backends.fast.config import LINEAR_NAMES, ModelConfig
-from helpers.backends.fast.ops.torch_ops import Rotation, TorchOps
+from helpers.backends.fast.ops.torch_ops import Rotation, TorchOps, Words
 from helpers.backends.fast.ops.workload import Format, Workload
 from helpers.kernels.cards import card_of, row_counts_to_compare
 from helpers.kernels.trust import Comparison
@@ -93,16 +93,17 @@ class Trial:
             yield from self.product(weight_format, num_rows, inputs, outputs)
 
     def product(self, weight_format: Format, num_rows: int, inputs: int, outputs: int) -> Iterator[Comparison]:
-        name, bits, group_size = weight_format
+        name, bits, group_size, scale_dtype = weight_format
         x, bias = self.random(num_rows, inputs), self.random(outputs)
         if name == "w8":
             levels, scales = w8.quantize(self.random(outputs, inputs))
             return self.compare("int8_linear", x, levels.contiguous(), scales, bias, outputs)
-        if name == "nf4":
-            words, absmax = (tensor.contiguous() for tensor in nf4.quantize(self.random(outputs, inputs)))
-            levels = torch.tensor(nf4.LEVELS, dtype=torch.float32, device=self.device)
-            return self.compare("nf4_linear", x, words, absmax, levels, bias)
+        bits, group_size = {"nf4": (4, nf4.GROUP_SIZE), "integer": (bits, w8.GROUP_SIZE)}.get(name, (bits, group_size))
         words = self.integers(-(2**31), 2**31, ceil(inputs * bits / 32), outputs).int()
         zeros = self.integers(0, 2**bits, ceil(inputs / group_size), outputs).to(torch.uint8)
-        scales = (self.random(*zeros.shape) / 2**bits).half()
-        return self.compare("gptq_linear", x, words, zeros, scales, bias, bits, group_size)
+        scales = (self.random(*zeros.shape) / 2**bits).to(scale_dtype)
+        matrix = Words(words, scales, outputs, bits, group_size)
+        if name == "nf4":
+            levels = torch.tensor(nf4.LEVELS, dtype=torch.float32, device=self.device)
+            return self.compare("nf4_linear", x, matrix._replace(scales=scales * 2**bits), levels, bias)
+        return self.compare("gptq_linear", x, matrix, zeros if name == "gptq" else None, bias)

@@ -1,4 +1,4 @@
-"""The products and attention in C++ (see `csrc/`): weights stay narrow in memory, and the arithmetic is fp32.
+"""The products and attention in C++ (see `csrc/`): weights stay narrow in memory, and are widened in registers.
 
 Decoding reads every weight once for each token, so the bytes of the weights set its speed. torch's own products
 would need the weights converted to fp32 first, and are slow for a single row even then.
@@ -6,7 +6,7 @@ would need the weights converted to fp32 first, and are slow for a single row ev
 
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,18 +15,34 @@ from torch.nn import functional as F
 from helpers.axes import Float, Int
 from helpers.backends.fast.batch import Batch
 from helpers.backends.fast.kv import LayerPool
-from helpers.backends.fast.ops.torch_ops import Heads, TorchOps
+from helpers.backends.fast.ops.torch_ops import Heads, TorchOps, Words
+from helpers.quant import w8
 
 PANEL = 32
 """How many outputs have their weights stored side by side."""
 DIRECT_ROWS = 128
-"""Products with more rows than this go to ATen's matmul."""
+"""An fp32 product with more rows than this goes to ATen's matmul."""
+
+
+class MatrixTensors(NamedTuple):
+    """A linear layer's tensors, in the order of `csrc/matrix.h`. Those that it has tell the ops its format."""
+
+    weight: Tensor
+    scales: Tensor | None = None
+    zeros: Tensor | None = None
+    levels: Tensor | None = None
+    order: Tensor | None = None
+    bias: Tensor | None = None
+    lora_a: Tensor | None = None
+    lora_b: Tensor | None = None
 
 
 class NativeOps(TorchOps):
     """Only these ops can read a pool that they have written, because they transpose the keys within each block."""
 
     panel_size = PANEL
+    transposes_words = False
+    rounds_activations = True
 
     def __init__(self, library: Path) -> None:
         self.library = library
@@ -34,7 +50,13 @@ class NativeOps(TorchOps):
         _register_output_shapes(library.stem)
         self._linear = ops.linear.default
         self._attention = ops.attention.default
-        self.fused_layer = ops.layer.default
+        self._rms_norm = ops.rms_norm.default
+        self.fused_layers = ops.layers.default
+
+    def rms_norm(self, x: Tensor, norm_weight: Tensor, eps: float) -> Tensor:
+        if x.ndim != 2:
+            return super().rms_norm(x, norm_weight, eps)
+        return self._rms_norm(x, norm_weight, eps)
 
     def attend(self, q: Heads, k: Heads, v: Heads, pool: LayerPool, batch: Batch, window: int, scale: float) -> Heads:
         qkv = torch.cat([q, k, v], dim=1).flatten(1)
@@ -42,10 +64,23 @@ class NativeOps(TorchOps):
         return mixed.view(q.shape)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, outputs: int) -> Float[Tensor, "token out"]:
-        return self._linear(x, weight, None, bias, outputs, DIRECT_ROWS)
+        return self._linear(x, MatrixTensors(weight, bias=bias), (outputs, 0, 0), DIRECT_ROWS)
 
     def int8_linear(self, x: Tensor, levels: Tensor, scales: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
-        return self._linear(x, levels, scales, bias, outputs, DIRECT_ROWS)
+        return self._linear(x, MatrixTensors(levels, scales, bias=bias), (outputs, 8, w8.GROUP_SIZE), DIRECT_ROWS)
+
+    def integer_linear(self, x: Tensor, matrix: Words, bias: Tensor | None) -> Tensor:
+        return self._word_linear(x, matrix, bias=bias)
+
+    def gptq_linear(self, x: Tensor, matrix: Words, zeros: Tensor | None, bias: Tensor | None) -> Tensor:
+        return self._word_linear(x, matrix, zeros=zeros, bias=bias)
+
+    def nf4_linear(self, x: Tensor, matrix: Words, levels: Tensor, bias: Tensor | None) -> Tensor:
+        return self._word_linear(x, matrix, levels=levels, bias=bias)
+
+    def _word_linear(self, x: Tensor, matrix: Words, **others: Tensor | None) -> Tensor:
+        tensors = MatrixTensors(matrix.words, matrix.scales, **others)
+        return self._linear(x, tensors, (matrix.outputs, matrix.bits, matrix.group_size), DIRECT_ROWS)
 
     def storage_dtype(self, stored: torch.dtype, arithmetic: torch.dtype) -> torch.dtype:
         return stored if stored in (torch.bfloat16, torch.float16) else arithmetic
@@ -74,9 +109,6 @@ def load_library(library: Path) -> Any:
 @cache
 def _register_output_shapes(namespace: str) -> None:
     """torch.export runs a step on tensors that have no values, so it needs each op's output shape from Python."""
-
-    def linear(x: Tensor, weight: Tensor, scales: Any, bias: Any, outputs: int, direct_rows: int) -> Tensor:
-        return x.new_empty(x.shape[0], outputs)
-
-    torch.library.register_fake(f"{namespace}::linear", linear)
-    torch.library.register_fake(f"{namespace}::layer", lambda x, *_: torch.empty_like(x))
+    torch.library.register_fake(f"{namespace}::linear", lambda x, _, sizes, *rest: x.new_empty(x.shape[0], sizes[0]))
+    torch.library.register_fake(f"{namespace}::rms_norm", lambda x, *_: torch.empty_like(x))
+    torch.library.register_fake(f"{namespace}::layers", lambda x, *_: torch.empty_like(x))

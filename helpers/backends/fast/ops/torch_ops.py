@@ -10,7 +10,7 @@ from helpers.axes import Bool, Float, Int
 from helpers.backends.fast.batch import Batch
 from helpers.backends.fast.blocks import BLOCK_SIZE
 from helpers.backends.fast.kv import LayerPool
-from helpers.quant import nf4, w8
+from helpers.quant import integer, nf4, w8
 from helpers.quant.gptq import packing as gptq
 
 Heads = Float[Tensor, "token head head_dim"]
@@ -23,11 +23,23 @@ class Rotation(NamedTuple):
     sin: Float[Tensor, "token pair"]
 
 
+class Words(NamedTuple):
+    """A matrix whose levels are packed into int32 words, as GPTQ packs them, with a scale for each group of inputs."""
+
+    words: Int[Tensor, "word out"]
+    scales: Float[Tensor, "group out"]
+    outputs: int
+    bits: int
+    group_size: int
+
+
 class TorchOps:
     """Runs on any device."""
 
     has_kernels = False
-    """Whether attention reads blocks where they lie, and the products read 4-bit weights without unpacking them."""
+    """Whether the small ops are fused for a GPU, and attention reads the blocks where they lie."""
+    rounds_activations = False
+    """Whether w4 and w8a8 use `integer_linear`. If not, the activations stay as they are."""
 
     def rms_norm(self, x: Float[Tensor, "*batch dim"], norm_weight: Tensor, eps: float) -> Float[Tensor, "*batch dim"]:
         wide = x.float()
@@ -69,9 +81,12 @@ class TorchOps:
         query_positions = batch.positions[batch.grid].repeat_interleave(group, dim=1)
 
         mask = causal_mask(query_positions, span, window)
-        mixed = F.scaled_dot_product_attention(queries, keys, values, mask[:, None], scale=scale)
+        mixed = self.sdpa(queries, keys, values, mask[:, None], scale)
         mixed = mixed.unflatten(2, (-1, group))  # [sequence, kv_head, column, group, head_dim]
         return mixed[batch.sequences, :, batch.columns].flatten(1, 2)
+
+    def sdpa(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
+        return F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, outputs: int) -> Float[Tensor, "token out"]:
         return F.linear(x, weight, bias)
@@ -79,17 +94,23 @@ class TorchOps:
     def int8_linear(self, x: Tensor, levels: Tensor, scales: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
         return F.linear(x, w8.dequantize(levels, scales).to(x.dtype), bias)
 
-    def gptq_linear(
-        self, x: Tensor, words: Tensor, zeros: Tensor, scales: Tensor, bias: Tensor | None, bits: int, group_size: int
-    ) -> Tensor:
-        """The inputs must be sorted by group."""
+    def integer_linear(self, x: Tensor, matrix: Words, bias: Tensor | None) -> Tensor:
+        """Round the activations too. The sums are in float64, where their order makes no difference."""
+        rounded = integer.round_activations(x, matrix.bits)
+        weight = integer.dequantize(matrix.words, matrix.scales, matrix.bits, x.shape[1])
+        product = F.linear(rounded.double(), weight.double()).to(x.dtype)
+        return product if bias is None else product + bias
+
+    def gptq_linear(self, x: Tensor, matrix: Words, zeros: Tensor | None, bias: Tensor | None) -> Tensor:
+        """The inputs must be sorted by group. With no `zeros`, every zero point is in the middle of the range."""
         inputs = x.shape[1]
-        groups = torch.arange(inputs, device=x.device) // group_size
-        weight = gptq.dequantize(gptq.unpack(words, bits)[:inputs], zeros, scales, groups)
+        zeros = torch.full_like(matrix.scales, 2 ** (matrix.bits - 1)) if zeros is None else zeros
+        groups = torch.arange(inputs, device=x.device) // matrix.group_size
+        weight = gptq.dequantize(gptq.unpack(matrix.words, matrix.bits)[:inputs], zeros, matrix.scales, groups)
         return F.linear(x, weight.T.to(x.dtype), bias)
 
-    def nf4_linear(self, x: Tensor, words: Tensor, absmax: Tensor, levels: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(x, nf4.dequantize(words, absmax, levels, x.shape[1]).to(x.dtype), bias)
+    def nf4_linear(self, x: Tensor, matrix: Words, levels: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x, nf4.dequantize(matrix.words, matrix.scales, levels, x.shape[1]).to(x.dtype), bias)
 
     # Sequences of the ops above that are each one kernel on a GPU.
 
@@ -109,10 +130,12 @@ class TorchOps:
         self.store(k, v, pool, batch)
         return q
 
-    # How `linear` and `int8_linear` want their matrices stored. Here a matrix is stored as it is.
+    # How the products want their matrices stored. Here a matrix is stored as it is.
 
     panel_size = 1
     """How many rows of a matrix `pack` puts into one index of the first axis."""
+    transposes_words = True
+    """Whether the tensors of `Words` have their outputs on the last axis, in place of the layout of `pack`."""
 
     def storage_dtype(self, stored: torch.dtype, arithmetic: torch.dtype) -> torch.dtype:
         return arithmetic
@@ -122,6 +145,26 @@ class TorchOps:
 
     def unpack_rows(self, packed: Tensor, rows: Int[Tensor, " token"]) -> Tensor:
         return packed[rows]
+
+
+class RoundingOps(TorchOps):
+    """torch's ops for w4 and w8a8 on a CPU.
+
+    torch adds in an order that depends on the batch, which changes the last bit of an fp32 result. Rounding to int8
+    can turn that bit into a whole level, and a row would then depend on its neighbours. float64 avoids this.
+    """
+
+    rounds_activations = True
+
+    def activate(self, x: Tensor, activation: str) -> Tensor:
+        return super().activate(x.double(), activation).to(x.dtype)
+
+    def sdpa(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
+        return super().sdpa(queries.double(), keys.double(), values.double(), mask, scale).to(queries.dtype)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, outputs: int) -> Float[Tensor, "token out"]:
+        product = F.linear(x.double(), weight.double()).to(x.dtype)
+        return product if bias is None else product + bias
 
 
 def causal_mask(positions: Int[Tensor, "sequence query"], span: int, window: int) -> Bool[Tensor, "sequence query key"]:

@@ -6,12 +6,12 @@ from triton.language import constexpr
 from helpers.backends.fast.batch import Batch
 from helpers.backends.fast.blocks import BLOCK_SIZE
 from helpers.backends.fast.kv import LayerPool
-from helpers.backends.fast.ops.torch_ops import Heads, Rotation, TorchOps
+from helpers.backends.fast.ops.torch_ops import Heads, Rotation, TorchOps, Words
 from helpers.backends.fast.steps import MAX_SHORT_CHUNK
 from helpers.kernels import attention, norm, rope, swiglu
 from helpers.kernels.formats import GptqMatrix, Nf4Matrix, W8Matrix
 from helpers.kernels.product import packed_linear
-from helpers.quant import nf4, w8
+from helpers.quant import w8
 
 
 class TritonOps(TorchOps):
@@ -42,12 +42,11 @@ class TritonOps(TorchOps):
     def int8_linear(self, x: Tensor, levels: Tensor, scales: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
         return packed_linear(x, W8Matrix(levels, scales, constexpr(w8.GROUP_SIZE)), bias, outputs)
 
-    def gptq_linear(
-        self, x: Tensor, words: Tensor, zeros: Tensor, scales: Tensor, bias: Tensor | None, bits: int, group_size: int
-    ) -> Tensor:
-        matrix = GptqMatrix(words, zeros, scales, None, constexpr(bits), constexpr(group_size))
-        return packed_linear(x, matrix, bias, outputs=words.shape[1])
+    def gptq_linear(self, x: Tensor, matrix: Words, zeros: Tensor | None, bias: Tensor | None) -> Tensor:
+        bits, group_size = constexpr(matrix.bits), constexpr(matrix.group_size)
+        gptq_matrix = GptqMatrix(matrix.words, zeros, matrix.scales, None, bits, group_size)
+        return packed_linear(x, gptq_matrix, bias, matrix.outputs)
 
-    def nf4_linear(self, x: Tensor, words: Tensor, absmax: Tensor, levels: Tensor, bias: Tensor | None) -> Tensor:
-        matrix = Nf4Matrix(words, absmax, levels, constexpr(nf4.GROUP_SIZE))
-        return packed_linear(x, matrix, bias, outputs=words.shape[1])
+    def nf4_linear(self, x: Tensor, matrix: Words, levels: Tensor, bias: Tensor | None) -> Tensor:
+        nf4_matrix = Nf4Matrix(matrix.words, matrix.scales, levels, constexpr(matrix.group_size))
+        return packed_linear(x, nf4_matrix, bias, matrix.outputs)

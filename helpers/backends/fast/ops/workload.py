@@ -3,15 +3,20 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
 from helpers.backends.fast.config import ModelConfig
 
 
 class Format(NamedTuple):
-    """A way to pack a matrix: "w8", "nf4" or "gptq". Only GPTQ uses the two numbers."""
+    """A way to pack a matrix: "w8", "integer", "nf4" or "gptq". `linear.py` has a class for each."""
 
     name: str
     bits: int = 0
+    """For "integer" and "gptq"."""
     group_size: int = 0
+    """For "gptq"."""
+    scale_dtype: torch.dtype = torch.float16
 
 
 @dataclass(frozen=True)

@@ -86,23 +86,40 @@ struct History {
   }
 };
 
-inline at::Tensor transform_and_attend(const HeadTransform& for_queries, const HeadTransform& for_keys,
-                                       const at::Tensor& qkv, const at::Tensor& pool, const at::Tensor& token_positions,
-                                       const at::Tensor& token_slots, const at::Tensor& token_sequences,
-                                       const at::Tensor& block_tables, int64_t window, double scale) {
-  const int64_t tokens = qkv.size(0), kv_heads = pool.size(1), capacity = pool.size(2), head_dim = pool.size(3);
-  const int64_t group = qkv.size(1) / (kv_heads * head_dim) - 2, heads = group * kv_heads;
-  const int64_t blocks = block_tables.size(1), span = blocks * BLOCK;
-  TORCH_CHECK(group > 0, "qkv is too narrow for the pool");
-  check_tensor(pool, {2, kv_heads, capacity / BLOCK * BLOCK, head_dim}, at::kFloat, "pool");
-  const float* in = checked_data<float>(qkv, {tokens, (heads + 2 * kv_heads) * head_dim}, "qkv");
-  const int64_t* positions = checked_indices(token_positions, {tokens}, span, "positions");
-  const int64_t* slots = checked_indices(token_slots, {tokens}, capacity, "slots");
-  const int64_t* sequences = checked_indices(token_sequences, {tokens}, block_tables.size(0), "sequences");
-  const int64_t* tables = checked_indices(block_tables, {block_tables.size(0), blocks}, capacity / BLOCK, "tables");
+// Where a step's tokens belong, checked against the shape of a layer's pool. Every layer's pool has that shape.
+struct Step {
+  int64_t tokens, kv_heads, capacity, head_dim, blocks;
+  const int64_t *positions, *slots, *sequences, *tables;
 
-  auto head_of = [&](int64_t token, int64_t head) { return in + (token * (heads + 2 * kv_heads) + head) * head_dim; };
-  auto keys_of = [&, data = pool.data_ptr<float>()](int64_t kv) { return data + kv * capacity * head_dim; };
+  Step(const at::Tensor& pool, const at::Tensor& token_positions, const at::Tensor& token_slots,
+       const at::Tensor& token_sequences, const at::Tensor& block_tables)
+      : tokens(token_positions.size(0)), kv_heads(pool.size(1)), capacity(pool.size(2)), head_dim(pool.size(3)),
+        blocks(block_tables.size(1)) {
+    positions = checked_indices(token_positions, {tokens}, blocks * BLOCK, "positions");
+    slots = checked_indices(token_slots, {tokens}, capacity, "slots");
+    sequences = checked_indices(token_sequences, {tokens}, block_tables.size(0), "sequences");
+    tables = checked_indices(block_tables, {block_tables.size(0), blocks}, capacity / BLOCK, "tables");
+  }
+
+  float* checked_pool(const at::Tensor& pool) const {
+    check_tensor(pool, {2, kv_heads, capacity / BLOCK * BLOCK, head_dim}, at::kFloat, "pool");
+    return pool.data_ptr<float>();
+  }
+
+  // The number of query heads, if a token's queries, keys and values are `width` numbers together.
+  int64_t count_heads(int64_t width) const {
+    const int64_t group = width / (kv_heads * head_dim) - 2;
+    TORCH_CHECK(group > 0 && (group + 2) * kv_heads * head_dim == width, "qkv does not fit the pool");
+    return group * kv_heads;
+  }
+};
+
+inline void transform_and_attend(const HeadTransform& for_queries, const HeadTransform& for_keys, const Step& step,
+                                 const float* qkv, int64_t heads, float* pool, int64_t window, float scale, float* out) {
+  const int64_t tokens = step.tokens, kv_heads = step.kv_heads, head_dim = step.head_dim;
+  const int64_t group = heads / kv_heads, span = step.blocks * BLOCK;
+  auto head_of = [&](int64_t token, int64_t head) { return qkv + (token * (heads + 2 * kv_heads) + head) * head_dim; };
+  auto keys_of = [&](int64_t kv) { return pool + kv * step.capacity * head_dim; };
   auto values_of = [&](int64_t kv) { return keys_of(kv_heads + kv); };
 
   // Write the new keys and values to their slots.
@@ -110,34 +127,38 @@ inline at::Tensor transform_and_attend(const HeadTransform& for_queries, const H
     std::vector<float> scratch(head_dim);
     for (int64_t token = begin; token < end; token++)
       for (int64_t kv = 0; kv < kv_heads; kv++) {
-        const int64_t slot = slots[token];
+        const int64_t slot = step.slots[token];
         float* key = keys_of(kv) + slot / BLOCK * BLOCK * head_dim + slot % BLOCK;
         for_keys.apply(head_of(token, heads + kv), token, head_dim, scratch.data(), key, BLOCK);
         std::copy_n(head_of(token, heads + kv_heads + kv), head_dim, values_of(kv) + slot * head_dim);
       }
   });
 
-  const at::Tensor mixed = at::empty({tokens, heads * head_dim}, qkv.options());
   std::atomic<int64_t> next_task = 0;  // Histories differ in length, so a thread takes a new task when it is free.
-  at::parallel_for(0, kv_heads * tokens, 1, [&, out = mixed.data_ptr<float>()](int64_t, int64_t) {
+  at::parallel_for(0, kv_heads * tokens, 1, [&](int64_t, int64_t) {
     std::vector<float> queries(group * head_dim), scores(group * span), scratch(head_dim);
     for (int64_t task; (task = next_task++) < kv_heads * tokens;) {
-      const int64_t kv = task / tokens, token = task % tokens, end = positions[token] + 1;
+      const int64_t kv = task / tokens, token = task % tokens, end = step.positions[token] + 1;
       for (int64_t i = 0; i < group; i++)
         for_queries.apply(head_of(token, kv * group + i), token, head_dim, scratch.data(), &queries[i * head_dim], 1);
       const int64_t begin = window > 0 ? std::max<int64_t>(0, end - window) : 0;
-      const History history{keys_of(kv), values_of(kv), tables + sequences[token] * blocks, head_dim, begin, end};
+      const int64_t* table = step.tables + step.sequences[token] * step.blocks;
+      const History history{keys_of(kv), values_of(kv), table, head_dim, begin, end};
       for_each_tile(group, [&](int64_t i, auto height) {
         history.attend<decltype(height)::value>(&queries[i * head_dim], scale, scores.data(), span,
                                                 out + (token * heads + kv * group + i) * head_dim);
       });
     }
   });
-  return mixed;
 }
 
 inline at::Tensor attention(const at::Tensor& qkv, const at::Tensor& pool, const at::Tensor& positions,
                             const at::Tensor& slots, const at::Tensor& sequences, const at::Tensor& tables,
                             int64_t window, double scale) {
-  return transform_and_attend({}, {}, qkv, pool, positions, slots, sequences, tables, window, scale);
+  const Step step(pool, positions, slots, sequences, tables);
+  const float* in = checked_data<float>(qkv, {step.tokens, qkv.size(1)}, "qkv");
+  const int64_t heads = step.count_heads(qkv.size(1));
+  const at::Tensor mixed = at::empty({step.tokens, heads * step.head_dim}, qkv.options());
+  transform_and_attend({}, {}, step, in, heads, step.checked_pool(pool), window, scale, mixed.data_ptr<float>());
+  return mixed;
 }

@@ -1,11 +1,13 @@
 // The kernels read raw memory, so each op first checks the shape, dtype and layout of its tensors.
 #pragma once
 
+#include <ATen/core/List.h>
 #include <ATen/core/Tensor.h>
 
 #include <algorithm>
 
 using OptionalTensor = std::optional<at::Tensor>;
+using OptionalTensors = c10::List<OptionalTensor>;
 
 inline void check_tensor(const at::Tensor& tensor, at::IntArrayRef sizes, at::ScalarType dtype, const char* name) {
   TORCH_CHECK(tensor.sizes() == sizes && tensor.scalar_type() == dtype && tensor.is_contiguous(), name,

@@ -1,4 +1,4 @@
-// The one loop that all the arithmetic goes through: a few rows of activations times a strip of weights.
+// The one loop that all the fp32 arithmetic goes through: a few rows of activations times a strip of weights.
 #pragma once
 
 #include <ATen/cpu/vec/functional.h>
@@ -62,11 +62,21 @@ C10_ALWAYS_INLINE void accumulate(Vec (&sums)[Rows][Vecs], const float* x, int64
 }
 // core: end
 
-// Cover `rows` rows, or panels, with tiles. f(first row, height) gets the height as a compile-time constant.
-template <int Height = MAX_ROWS, typename F>
-C10_ALWAYS_INLINE void for_each_tile(int64_t rows, const F& f, int64_t row = 0) {
-  for (; row + Height <= rows; row += Height) f(row, std::integral_constant<int, Height>());
-  if constexpr (Height > 1) for_each_tile<Height - 1>(rows, f, row);
+// Call f with `value`, which is from 1 to Max, as a compile-time constant.
+template <int Max, typename F>
+C10_ALWAYS_INLINE void as_constant(int64_t value, const F& f) {
+  if (value == Max) f(std::integral_constant<int, Max>());
+  else if constexpr (Max > 1) as_constant<Max - 1>(value, f);
+}
+
+// Cover `count` rows, or panels, with few tiles of even size. f(first, size) gets the size as a compile-time constant.
+template <int MaxSize = MAX_ROWS, typename F>
+C10_ALWAYS_INLINE void for_each_tile(int64_t count, const F& f) {
+  for (int64_t first = 0, tiles_left = (count + MaxSize - 1) / MaxSize; tiles_left > 0; tiles_left--) {
+    const int64_t size = (count - first + tiles_left - 1) / tiles_left;
+    as_constant<MaxSize>(size, [&](auto constant) { f(first, constant); });
+    first += size;
+  }
 }
 
 // Ask for memory well before it is read. The hardware does so too, but not across the end of a page.

@@ -1,0 +1,99 @@
+// Weights that are packed into int32 words, as GPTQ packs them: a word holds consecutive inputs of one output.
+#pragma once
+
+#include <cstring>
+
+#include "matrix.h"
+// dot.h needs LANES.
+#include "dot.h"
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+
+template <typename To>
+C10_ALWAYS_INLINE To read_as(const void* address) {
+  To value;
+  std::memcpy(&value, address, sizeof value);
+  return value;
+}
+
+C10_ALWAYS_INLINE Vec to_float(Ints integers) {
+  const Floats floats = __builtin_convertvector(integers, Floats);
+  return Vec::loadu(&floats);
+}
+
+// table[code], for the code in the low 4 bits of each lane.
+C10_ALWAYS_INLINE Vec look_up(const float* table, Ints codes) {
+#if defined(CPU_CAPABILITY_AVX512)
+  return _mm512_permutexvar_ps((__m512i)codes, _mm512_loadu_ps(table));
+#elif defined(CPU_CAPABILITY_AVX2)  // Look in both halves of the table, and let the code's fourth bit choose.
+  const __m256 low = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table), (__m256i)codes);
+  const __m256 high = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table + 8), (__m256i)codes);
+  return _mm256_blendv_ps(low, high, (__m256)((Words)codes << 28));
+#else
+  float values[LANES];
+  for (int lane = 0; lane < LANES; lane++) values[lane] = table[codes[lane] & 15];
+  return Vec::loadu(values);
+#endif
+}
+
+// TorchOps.gptq_linear and nf4_linear. Each weight becomes its exact fp32 value in a register.
+template <bool IsNf4>
+struct WordProduct : Product {
+  static constexpr int TILE_ROWS = MAX_ROWS, TILE_PANELS = LANES == 16 ? 4 : 1;
+  const int64_t words_per_panel = num_words(), groups_per_panel = num_groups();
+
+  struct Grid {
+    Vec scale, offset;  // The weight is level * scale + offset.
+  };
+
+  C10_ALWAYS_INLINE Grid grid_of(int64_t panel, int64_t group, int lane) const {
+    typedef uint8_t Bytes __attribute__((vector_size(LANES)));
+    const int64_t index = (panel * groups_per_panel + group) * PANEL + lane;
+    const Vec scale = scales ? widen(scales + index) : widen(wide_scales + index);
+    if constexpr (IsNf4) return {scale, Vec(0)};
+    else return {scale, to_float(-__builtin_convertvector(read_as<Bytes>(zeros + index), Ints)) * scale};
+  }
+
+  C10_ALWAYS_INLINE const int32_t* words_at(int64_t panel, int64_t word) const {
+    return static_cast<const int32_t*>(weight) + (panel * words_per_panel + word) * PANEL;
+  }
+
+  C10_ALWAYS_INLINE Vec lowest_field(Ints words, const Grid& grid) const {
+    if constexpr (IsNf4) return look_up(levels, words) * grid.scale;
+    else return at::vec::fmadd(to_float(words & ((1 << bits) - 1)), grid.scale, grid.offset);
+  }
+
+  Vec dequantized(int64_t panel, int64_t input, int lane) const {
+    const Ints words = read_as<Ints>(words_at(panel, input * bits / 32) + lane);
+    return lowest_field(words >> static_cast<int>(input * bits % 32), grid_of(panel, input / group_size, lane));
+  }
+
+  template <int Rows, int Panels>
+  C10_NOINLINE void tile(int64_t first_row, int64_t first_panel) const {
+    constexpr int Vecs = Panels * PANEL_VECS;
+    const int64_t fields = 32 / bits, words_per_group = group_size / fields;
+    const Ints shifts = Ints{} + static_cast<int>(bits);
+    Vec totals[Rows][Vecs];
+    for_each_sum<Rows, Vecs>([&](int row, int v) { totals[row][v] = Vec(0); });
+    for (int64_t group = 0, word = 0; group < groups_per_panel; group++) {
+      Grid grids[Vecs];
+      UNROLLED for (int v = 0; v < Vecs; v++)
+        grids[v] = grid_of(first_panel + v / PANEL_VECS, group, v % PANEL_VECS * LANES);
+      for (const int64_t end = std::min(word + words_per_group, words_per_panel); word < end; word++) {
+        Ints words[Vecs];
+        UNROLLED for (int v = 0; v < Vecs; v++) {
+          const int32_t* address = words_at(first_panel + v / PANEL_VECS, word) + v % PANEL_VECS * LANES;
+          if (v * LANES % 16 == 0) prefetch_ahead(address, 1024);
+          words[v] = read_as<Ints>(address);
+        }
+        const int64_t first = word * fields;
+        accumulate(totals, x + first_row * inputs + first, inputs, std::min(fields, inputs - first), [&](int64_t, int v) {
+          const Vec weights = lowest_field(words[v], grids[v]);
+          words[v] >>= shifts;
+          return weights;
+        });
+      }
+    }
+    finish_tile(totals, first_row, first_panel);
+  }
+};
