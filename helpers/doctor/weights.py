@@ -1,7 +1,5 @@
 """Faults in the weights: overflows, layers that differ from the reference's, and misread quantized layers."""
 
-from collections import Counter
-from collections.abc import Iterator
 from math import log
 from typing import Any
 
@@ -10,38 +8,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from helpers.axes import Float, Int
+from helpers.doctor.packed import examine_packed_layers, find_misreads, seems_rescaled
 from helpers.doctor.report import Finding, Report
 from helpers.loading.devices import dtype_name
 from helpers.loading.objects import evaluating
-from helpers.quant.damage import mean_kl, relative_error
-from helpers.quant.gptq.formats import format_cure, seems_mislabelled
-from helpers.quant.gptq.layouts import original_format
-from helpers.quant.gptq.linear import GptqLinear, gptq_layers
-from helpers.quant.gptq.settings import Settings
-from helpers.quant.rescaling import is_norm
-from helpers.quant.tracing import LayerTrace, plain_name, trace_layers
+from helpers.quant.damage import mean_kl
+from helpers.quant.tracing import LayerTrace, trace_layers
 
 FP16_MAX = torch.finfo(torch.float16).max
 HEAVY_DAMAGE = 1.0  # A KL divergence, in nats per token.
-NORM_TOLERANCE = 0.005  # Casting a norm to bf16 changes it by less.
 
 
 def examine_weights(
     model: Any, ids: Int[Tensor, "batch seq"], reference: Any, tolerance: float | None, is_text: bool
 ) -> Report:
-    stored_as = original_format(model)
-    is_rescaled = stored_as != "GPTQ" and reference is not None and _norms_differ(model, reference)
+    is_rescaled = reference is not None and seems_rescaled(model, reference)
     traces, logits = trace_layers(model, ids, reference, tolerance, is_rescaled=is_rescaled)
-    misreads = dict(_misreads(model))
-    findings = [_find_overflow(traces, model.dtype)]
-    if misreads:
-        name, cause = next(iter(misreads.items()))
-        findings.append(Finding("fault", stored_as, f"{name} {cause} Layers affected: {len(misreads)}."))
-    elif stored_as != "GPTQ":
-        findings.append(Finding("ok", stored_as, _describe_layers(model)))
-    elif (layers := gptq_layers(model).values()) and seems_mislabelled(layers):
-        message = f"The zero points average one level from the middle, so probably {format_cure(layers)}."
-        findings.append(Finding("fault", "GPTQ", message))
+    misreads = dict(find_misreads(model))
+    findings = [_find_overflow(traces, model.dtype), *examine_packed_layers(model, misreads)]
     first_bad_layer = next((trace.name for trace in traces if trace.is_bad or trace.name in misreads), None)
     kl = None
     if is_rescaled:
@@ -55,31 +39,10 @@ def examine_weights(
     if logits.isfinite().all():
         if reference is not None:
             kl = _kl(reference, ids, logits)
-            findings.append(_damage(kl, has_bad_layer=first_bad_layer is not None))
+            findings.append(_damage(kl, first_bad_layer is not None, is_rescaled))
         elif is_text:
             findings.append(_fluency(ids, logits))
     return Report(tuple(findings), first_bad_layer, kl)
-
-
-def _norms_differ(model: Any, reference: Any) -> bool:
-    """A compressed-tensors config doesn't say whether its channels were rescaled, so look at the norms."""
-    norms = {plain_name(name): module for name, module in model.named_modules() if is_norm(module)}
-    return any(
-        relative_error(expected.weight.float().cpu(), norms[name].weight.float().cpu()) > NORM_TOLERANCE
-        for name, expected in reference.named_modules()
-        if name in norms
-    )
-
-
-def _describe_layers(model: Any) -> str:
-    counts = Counter(
-        (layer.bits, layer.group_size if len(layer.scales) > 1 else 0) for layer in gptq_layers(model).values()
-    )
-    kinds = [
-        f"{count} of {bits} bits " + (f"in groups of {size}" if size else "with one scale for each output")
-        for (bits, size), count in counts.most_common()
-    ]
-    return f"layers: {', '.join(kinds)}"
 
 
 def _find_overflow(traces: list[LayerTrace], dtype: torch.dtype) -> Finding:
@@ -115,31 +78,6 @@ def _compare_layers(traces: list[LayerTrace]) -> Finding:
     return Finding("ok", "layers", f"{len(compared)} finite layers follow the reference, at worst {worst:.1%} off")
 
 
-def _misreads(model: Any) -> Iterator[tuple[str, str]]:
-    """Yield each GPTQ layer that contradicts the checkpoint's settings, and the cause. This needs no reference."""
-    quantization_config = getattr(model.config, "quantization_config", None)
-    if not isinstance(quantization_config, dict):  # Other loaders store an object here, and don't use GptqLinear.
-        return
-    for name, layer in gptq_layers(model).items():
-        if cause := _misread(layer, Settings.from_config(quantization_config).of_layer(plain_name(name))):
-            yield plain_name(name), cause
-
-
-def _misread(layer: GptqLinear, settings: Settings) -> str | None:
-    middle = 2 ** (layer.bits - 1)
-    if settings.sym and len(wrong := layer.zeros[layer.zeros != middle]):
-        found = int(wrong[0])
-        cause = {
-            middle & 0x0F: "it was masked with & 0x0f, as if it had 4 bits",
-            middle - 1: "the stored value is one less, so checkpoint_format should be gptq",
-            middle + 1: "one was added to a value stored as it is, so checkpoint_format should be gptq_v2",
-        }.get(found, "qzeros is damaged, or sym should be false")
-        return f"has a zero point of {found}, where symmetric {layer.bits} bits have {middle}: {cause}."
-    if settings.act_order and len(layer.scales) > 1 and bool((layer.g_idx.diff() >= 0).all()):
-        return "has its groups in input order despite desc_act: g_idx was ignored, or desc_act should be false."
-    return None
-
-
 @torch.no_grad()
 def _kl(reference: Any, ids: Int[Tensor, "batch seq"], logits: Float[Tensor, "batch seq vocab"]) -> float:
     with evaluating(reference.modules()):
@@ -148,11 +86,13 @@ def _kl(reference: Any, ids: Int[Tensor, "batch seq"], logits: Float[Tensor, "ba
     return mean_kl(expected[..., :vocab_size], logits[..., :vocab_size])
 
 
-def _damage(kl: float, has_bad_layer: bool) -> Finding:
+def _damage(kl: float, has_bad_layer: bool, is_rescaled: bool) -> Finding:
     message = f"KL from the reference is {kl:.3g} nats a token"
     if kl <= HEAVY_DAMAGE:
         return Finding("ok", "damage", message)
     cure = "cure that layer" if has_bad_layer else "use more bits or smaller groups, and compare the two configs"
+    if is_rescaled and not has_bad_layer:
+        cure += "; or the rescaled norms and layers don't cancel, and the model must be quantized again"
     return Finding("note", "damage", f"{message}; that is heavy damage, so {cure}.")
 
 

@@ -175,3 +175,10 @@ def test_the_doctor_allows_for_awqs_rescaling_and_still_finds_a_bad_layer():
     layer = model.get_submodule(LAYER)
     layer.zeros.copy_(layer.zeros.roll(1, dims=1))  # As if the zero points were unpacked in the wrong order.
     assert helpers.diagnose(model, CHECKPOINTS / "awq_base").first_bad_layer == LAYER
+
+
+def test_the_doctor_suspects_scales_that_do_not_cancel():
+    model = load(CHECKPOINTS / AWQ)
+    model.get_submodule(LAYER).scales.mul_(50)
+    model.model.norm.weight.data *= 3
+    assert "don't cancel" in repr(helpers.diagnose(model, CHECKPOINTS / "awq_base"))

@@ -7,6 +7,7 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -38,12 +39,18 @@ def save_base(folder, model_type, dtype, **settings):
     return tokenizer
 
 
+def copying_to_the_cpu():
+    """AutoAWQ backs weights up with `.cpu()` before it tries scales on them. With no GPU, that call makes no copy."""
+    return mock.patch.object(torch.Tensor, "cpu", torch.Tensor.clone)
+
+
 def make_awq(base, out):
     from awq import AutoAWQForCausalLM
 
     tokenizer = save_base(base, "llama", torch.float16, num_key_value_heads=4, attention_bias=True)
     model = AutoAWQForCausalLM.from_pretrained(base, device_map="cpu")
-    model.quantize(tokenizer, {"q_group_size": 32}, calib_data=CALIBRATION.tolist(), max_calib_seq_len=64)
+    with copying_to_the_cpu():
+        model.quantize(tokenizer, {"q_group_size": 32}, calib_data=CALIBRATION.tolist(), max_calib_seq_len=64)
     model.save_quantized(str(out))
     (HERE / "awq_base").mkdir(exist_ok=True)
     for filename in ("config.json", "model.safetensors"):
