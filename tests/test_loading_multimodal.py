@@ -11,6 +11,7 @@ from helpers.course.tiny import llama3_tokenizer
 from helpers.loading.checkpoint import Checkpoint
 from helpers.quant.damage import mean_kl
 from helpers.quant.models import load_plain, plain_copy
+from tests.backends.support import assert_logits
 from tests.quant.support import TINY_SIZES, editing, logits, save_adapter
 from tests.support import solo_generate
 
@@ -84,6 +85,17 @@ def test_an_adapter_of_the_whole_model_loads_and_merges(whole_model, tmp_path):
     tuned = save_adapter(whole_model, tmp_path / "adapter", target_modules=["q_proj", "up_proj"])
     checkpoint = Checkpoint.find(tmp_path / "model", tmp_path / "adapter")
     torch.testing.assert_close(logits(load_plain(checkpoint, torch.float32)), logits(tuned), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("whole_model", ["mistral3", "gemma3"], indirect=True)
+def test_an_adapter_of_the_whole_model_runs_beside_nf4(whole_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("DECODELAB_NATIVE", "0")
+    lm = helpers.load(tmp_path / "model", quant="nf4", device="cpu")
+    lm.as_transformers().save_pretrained(tmp_path / "nf4")
+    tuned = save_adapter(lm.as_transformers(), tmp_path / "adapter", target_modules=["q_proj", "up_proj"], bias="all")
+    for source, adapter in [(tmp_path / "nf4", tmp_path / "adapter"), (tuned, None)]:
+        backend = helpers.load(source, adapter=adapter, device="cpu", fast=True, tokenizer=lm.tokenizer).backend
+        assert_logits(backend.forward(backend.new_cache(), {0: [5, 6, 7]}, last=3)[0], tuned, [5, 6, 7])
 
 
 @EVERY_KIND

@@ -36,14 +36,21 @@ def has_adapter(model: Any) -> bool:
     return any(type(module).__module__.startswith("peft.") for module in model.modules())
 
 
-def attach(model: Any, folder: Path) -> Any:
-    """Wrap a model in the adapter that a folder holds. Every tensor of the adapter must fit the model."""
+def read_adapter(folder: Path) -> tuple[Any, dict[str, Tensor]]:
+    """Return a LoRA adapter's config and its tensors."""
     peft = import_peft()
     with explaining_failures(str(folder)):
         config = peft.PeftConfig.from_pretrained(str(folder))
         weights = peft.load_peft_weights(str(folder), device="cpu")
     if not isinstance(config, peft.LoraConfig):
         raise UsageError(f"{folder} holds a {config.peft_type.value} adapter; pass a LoRA adapter.")
+    return config, weights
+
+
+def attach(model: Any, folder: Path) -> Any:
+    """Wrap a model in the adapter that a folder holds. Every tensor of the adapter must fit the model."""
+    peft = import_peft()
+    config, weights = read_adapter(folder)
     if problem := _why_it_would_run_wrongly(config, model):
         raise UsageError(f"The adapter {folder} {problem}.")
     config.inference_mode = True

@@ -33,14 +33,6 @@ def check_quant(quant: str | None, fast: bool) -> None:
         raise UsageError("quant='int8' doesn't run in the fast decoder; pass quant='w8', or leave fast out.")
 
 
-def refuse_adapter_in_nf4(quant: str | None) -> None:
-    if quant == "nf4":
-        raise UsageError(
-            "The fast decoder merges an adapter, and rounding to NF4 would erase most of it; "
-            "pass quant='w8', or leave fast out."
-        )
-
-
 def transformers_can_load(checkpoint: Checkpoint) -> bool:
     """With the compressed-tensors package, transformers loads the checkpoints of that format that we can't read."""
     return checkpoint.quantized == "compressed-tensors" and is_compressed_tensors_available()
@@ -48,8 +40,6 @@ def transformers_can_load(checkpoint: Checkpoint) -> bool:
 
 def check_pairing(checkpoint: Checkpoint, quant: str | None, fast: bool) -> None:
     """Refuse a checkpoint that can't be read, or that can't be loaded with these options."""
-    if fast and checkpoint.adapter is not None:
-        refuse_adapter_in_nf4(quant)
     method = checkpoint.quantized
     if method is None:
         return

@@ -20,8 +20,7 @@ class Recipe(NamedTuple):
 
 def match_tensors(text_config: Any, config: ModelConfig, tensors: Mapping[str, Stored]) -> dict[str, list[Stored]]:
     """Return the tensors to stack for each weight, or refuse a checkpoint that its config does not describe."""
-    if not any(name.startswith("model.") for name in tensors):  # The model was saved without its head.
-        tensors = {name if name == HEAD else f"model.{name}": tensor for name, tensor in tensors.items()}
+    tensors = with_model_prefix(tensors)
     recipes = _outer_recipes(text_config, config, tensors)
     for index in range(config.num_layers):
         recipes |= _layer_recipes(text_config, config, index)
@@ -37,6 +36,13 @@ def match_tensors(text_config: Any, config: ModelConfig, tensors: Mapping[str, S
         for part in matched[weight]:
             refuse_wrong_shape(checkpoint, " + ".join(recipe.names), (num_rows, *part.shape[1:]), recipe.shape)
     return matched
+
+
+def with_model_prefix(tensors: Mapping[str, Stored]) -> Mapping[str, Stored]:
+    """The names in a model that was saved without its head lack the prefix "model."."""
+    if any(name.startswith("model.") for name in tensors):
+        return tensors
+    return {name if name == HEAD else f"model.{name}": tensor for name, tensor in tensors.items()}
 
 
 def _outer_recipes(text_config: Any, config: ModelConfig, tensors: Mapping[str, Stored]) -> dict[str, Recipe]:

@@ -3,10 +3,14 @@
 import re
 from collections.abc import Mapping
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
+from helpers.backends.fast.adapter_files import apply_adapter
+from helpers.backends.fast.adapter_limits import merging_if_needed, refuse_merged_adapter
+from helpers.backends.fast.adapters import separate
 from helpers.backends.fast.bnb_weights import join_nf4_tensors, require_nf4, weight_of_layer
 from helpers.backends.fast.families import FAMILIES, read_config, require_supported
 from helpers.backends.fast.formats import packed_formats
@@ -28,7 +32,6 @@ from helpers.quant.gptq.layouts import PACKED_METHODS
 from helpers.quant.gptq.linear import gptq_layers
 from helpers.quant.lora import has_adapter
 from helpers.quant.models import load_plain, plain_copy
-from helpers.quant.options import refuse_adapter_in_nf4
 from helpers.quant.pretrained import load_pretrained
 
 
@@ -37,9 +40,11 @@ class Source(NamedTuple):
     """transformers' config of the text model."""
     generation_config: Any
     tensors: Mapping[str, Stored]
+    low_rank: Mapping[str, torch.Tensor] = {}
+    """The matrices of an adapter that runs beside the weights, as `adapters.separate` names them."""
 
     def build_model(self, ops: TorchOps, device: torch.device, dtype: torch.dtype, quant: str | None) -> Model:
-        return build_model(self.config, self.tensors, ops, device, dtype, quant)
+        return build_model(self.config, self.tensors, ops, device, dtype, quant, self.low_rank)
 
     def workload(self, quant: str | None) -> Workload:
         config = read_config(self.config)
@@ -59,18 +64,31 @@ def from_checkpoint(checkpoint: Checkpoint, dtype: torch.dtype, quant: str | Non
         require_nf4(checkpoint)
     if checkpoint.adapter is None:
         return _read_base(checkpoint, dtype)
+    if _keeps_adapter_apart(quant, is_packed=checkpoint.quantized is not None):
+        with merging_if_needed(quant):
+            base = _read_base(replace(checkpoint, adapter=None), dtype)
+            tensors, low_rank, base.config.vocab_size = apply_adapter(checkpoint, base.tensors, dtype)
+            return base._replace(tensors=tensors, low_rank=low_rank)
     return _from_model(load_plain(checkpoint, dtype), dtype)
 
 
 def from_transformers(model: Any, dtype: torch.dtype, quant: str | None) -> Source:
     check_model_object(model)
     model = uncompiled(unwrap(model))
-    if has_adapter(model):
-        refuse_adapter_in_nf4(quant)
     is_packed = bool(gptq_layers(model)) or any(map(is_bnb, model.modules()))
+    if has_adapter(model) and _keeps_adapter_apart(quant, is_packed):
+        refuse_merged_adapter(model, quant)
+        with merging_if_needed(quant):
+            base, low_rank = separate(model)
+            return _from_model(base, dtype)._replace(low_rank=low_rank)
     model = text_model_of(model) if is_packed and not has_adapter(model) else plain_copy(model, dtype)
     require_supported(model.config, quant)
     return _from_model(model, dtype)
+
+
+def _keeps_adapter_apart(quant: str | None, is_packed: bool) -> bool:
+    """An adapter is merged into plain weights, and into weights that are then rounded to 8 bits."""
+    return quant in ("nf4", "w4") or (quant is None and is_packed)
 
 
 def _read_base(checkpoint: Checkpoint, dtype: torch.dtype) -> Source:
