@@ -9,13 +9,15 @@ from helpers.backends.fast import sources
 from helpers.backends.fast.stored import FileTensor
 from helpers.course.tiny import llama3_tokenizer
 from helpers.loading.checkpoint import Checkpoint
+from helpers.quant.damage import mean_kl
 from helpers.quant.dense import dequantize_model
 from helpers.quant.lora import import_peft
 from tests.backends.support import GEMMA3, assert_logits, fast, random_tokens
+from tests.quant.gguf_support import MODELS
 from tests.quant.support import CHECKPOINTS, QUANTIZED, logits, save_adapter
 from tests.support import save_tiny
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore:.*are dequantized")
 SIZES = {"hidden_size": 64, "intermediate_size": 128}
 TIED = {"tie_word_embeddings": True}
 TOKENS = random_tokens(12)
@@ -89,6 +91,22 @@ def test_an_adapter_runs_beside_gptq_and_its_relatives(name, tmp_path):
         assert_runs_like(backend, tuned)
 
 
+def test_an_adapter_runs_beside_gguf(tmp_path):
+    file = MODELS / "llama-Q8_0.gguf"
+    base = load(file).as_transformers()
+    untuned = logits(base, torch.tensor([TOKENS]))[0]
+    tuned = logits(save_adapter(base, tmp_path), torch.tensor([TOKENS]))[0]
+    backend = load(file, adapter=tmp_path, fast=True).backend
+    assert is_beside(backend)
+    assert mean_kl(tuned, logits_of(backend)) < 0.05 * mean_kl(tuned, untuned)  # The activations are rounded to int8.
+
+
+@pytest.mark.slow
+def test_the_native_ops_run_an_adapter_beside_nf4(tmp_path):
+    tuned = save_adapter(nf4_base(tmp_path), tmp_path / "adapter", target_modules=["q_proj", "down_proj", "lm_head"])
+    assert_runs_like(load(tmp_path / "adapter", fast=True).backend, tuned)
+
+
 @pytest.mark.parametrize("quant", ["nf4", "w4"])
 def test_rounding_to_4_bits_leaves_the_adapter_whole(quant, tmp_path):
     base = save_tiny(tmp_path / "base", **SIZES)
@@ -103,7 +121,7 @@ def test_rounding_to_4_bits_leaves_the_adapter_whole(quant, tmp_path):
         )
 
 
-@pytest.mark.parametrize("quant", [None, "w8"])
+@pytest.mark.parametrize("quant", [None, "w8", "w8a8"])
 def test_an_adapter_is_merged_into_wider_weights(quant, tmp_path):
     tuned = save_adapter(AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path / "base")), tmp_path / "adapter")
     assert not is_beside(load(tmp_path / "adapter", quant=quant, fast=True).backend)

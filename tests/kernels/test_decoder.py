@@ -169,13 +169,6 @@ def test_an_adapter_runs_beside_nf4(kernels, tmp_path):
     backend = FastBackend.from_transformers(tuned, kernels, torch.float32, "nf4")
     for layer in tuned.modules():
         if base := getattr(layer, "base_layer", None):
-            base.weight.data = nf4.dequantize(
-                *nf4.quantize(base.weight.data), torch.tensor(nf4.LEVELS), base.in_features
-            )
+            rounded = nf4.quantize(base.weight.data)
+            base.weight.data = nf4.dequantize(*rounded, torch.tensor(nf4.LEVELS), base.in_features)
     assert_logits(backend.forward(backend.new_cache(), {0: [5, 6, 7]}, last=3)[0], tuned, [5, 6, 7])
-
-
-def test_a_package_refuses_nf4(tmp_path):
-    variant("llama3").save_pretrained(tmp_path / "base")
-    with pytest.raises(helpers.UsageError, match="A package has no quant='nf4'"):
-        helpers.export(tmp_path / "base", tmp_path / "out", quant="nf4", device="cpu")

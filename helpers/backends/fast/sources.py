@@ -67,8 +67,9 @@ def from_checkpoint(checkpoint: Checkpoint, dtype: torch.dtype, quant: str | Non
     if _keeps_adapter_apart(quant, is_packed=checkpoint.quantized is not None):
         with merging_if_needed(quant):
             base = _read_base(replace(checkpoint, adapter=None), dtype)
-            tensors, low_rank, base.config.vocab_size = apply_adapter(checkpoint, base.tensors, dtype)
-            return base._replace(tensors=tensors, low_rank=low_rank)
+            adapted = apply_adapter(checkpoint, base.tensors, dtype)
+            base.config.vocab_size = adapted.vocab_size
+            return base._replace(tensors=adapted.tensors, low_rank=adapted.low_rank)
     return _from_model(load_plain(checkpoint, dtype), dtype)
 
 
