@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from pathlib import PurePath
 from typing import Any, TypeVar
@@ -62,11 +62,14 @@ def working(title: str) -> Iterator[None]:
         print(f" {time.monotonic() - start:.0f} s", flush=True)
 
 
-def load(name: str = MODEL, **options: Any) -> Any:
-    """`helpers.load`, with a failure shown as a message. For a learner, Run All goes on after that message."""
+def load(name: str = MODEL, *, quiet: bool = False, **options: Any) -> Any:
+    """`helpers.load`, with a failure shown as a message. For a learner, Run All goes on after that message.
+
+    `quiet` prints no dots, for a caller that prints its own.
+    """
     transformers.logging.set_verbosity_error()
     try:
-        with working(f"Loading {PurePath(name).name}"):
+        with nullcontext() if quiet else working(f"Loading {PurePath(name).name}"):
             return helpers.load(name, **options)
     except UsageError as error:
         raise NoModel(str(error)) from None

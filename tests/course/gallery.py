@@ -19,6 +19,7 @@ from helpers.course.on_the_gpu.traces import queued
 from helpers.course.paged_decoder import Request as PagedRequest
 from helpers.course.plain_llama import EPS, weights_of
 from helpers.course.tiny import llama3_tokenizer, tiny_model
+from helpers.course.weight_formats import OPS_NAMES, TRANSFORMERS, Measurement
 from helpers.course.widgets import (
     aotinductor,
     batching,
@@ -45,6 +46,11 @@ from helpers.decoding.prefix import reusable_prefix
 HTML = '<img src=x onerror="document.title=1"><b>bold</b> & $x^2$ </div></table>'
 LONG = "A question that goes on for several lines, as a pasted paragraph does. " * 3 + "=" * 200
 TEXTS = ["", HTML, LONG]
+MEASURED_FORMATS = {
+    "fp32": Measurement(538_000_000, 0.0, 22.5, 12_000.0, TRANSFORMERS),
+    "fast w8a8": Measurement(143_000_000, 0.0031, 250.0, 1_400.0, OPS_NAMES["NativeOps"]),
+    "fast nf4": Measurement(113_000_000, 0.21, 0.8, 150.0, OPS_NAMES["TorchOps"]),
+}
 
 
 @dataclass(frozen=True)
@@ -213,6 +219,7 @@ SCENES = [
     Scene(quantized_loading.one_scale, lambda: (noise(64, 64),)),
     Scene(quantized_loading.levels_explorer, lambda: (noise(64, 128),)),
     Scene(quantized_loading.formats, lambda: ({"fp32": (538_000_000, 22.5, 0.0), "NF4": (168_000_000, 4.1, 0.31)},)),
+    Scene(quantized_loading.every_format, lambda: (MEASURED_FORMATS, "CPU")),
     Scene(qlora.loss_mask, lambda: (tokenizer(), *[torch.tensor([encode(FORGED)])] * 2), flows=True),
     Scene(qlora.rounding_explorer, lambda: (noise(8, 64), noise(8, 64).flip(0) / 200)),
     Scene(gptq.peaks, lambda: ({"original": tiny_model(), "8 bits": tiny_model(seed=1)}, torch.tensor([[1, 2]]))),

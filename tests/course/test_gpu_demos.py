@@ -21,12 +21,10 @@ CELLS = {
 }
 EARLIER_CELLS = {
     "02": "setup no-pad-token",
-    "06": "setup load scratch one-scale reference bitsandbytes load-int8 table",
     "09": "setup two-speeds machine roofline",
 }
 SHOWN = {
     "02": ["on the GPU and on the CPU"],
-    "06": [f"{device}: {name}" for device in ("CPU", "GPU") for name in ("fp32", "int8", "NF4")],
     "09": ["CPU: model.generate", "GPU: model.generate", "CPU: prefill of 128", "GPU: 2 prefills of 128"],
 }
 
@@ -45,6 +43,9 @@ def pretend(tmp_path, monkeypatch):
             lm = real_load(str(folders[name]), **options)
             if options["device"] == GPU:
                 model = lm.as_transformers()
+                if options.get("fast"):
+                    pretend.hold([dict(lm.backend.model.weights), lm.backend.store.pool.blocks])
+                    lm.backend.device = GPU
                 states = [vars(p.quant_state) for p in model.parameters() if hasattr(p, "quant_state")]
                 nested = [vars(state["state2"]) for state in states]
                 pretend.hold([model.state_dict(), list(model.buffers()), states, nested])
@@ -74,6 +75,19 @@ def test_a_gpu_demo_mixes_no_devices_changes_nothing_frees_its_memory_and_runs_a
     assert len(shown) == 2 and [text for text in SHOWN[lesson] if text not in shown[1]] == []
     assert [name for name, value in before.items() if names[name] is not value] == []
     torch.testing.assert_close(names["model"].state_dict(), weights, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_lesson_06_measures_every_format_on_the_gpu_and_frees_its_memory(pretend, monkeypatch):
+    monkeypatch.setenv("DECODELAB_OPS", "torch")
+    monkeypatch.setattr(demo, "gpu", lambda otherwise: GPU)
+    names = {}
+    for cell in ("setup", "load", "reference"):
+        exec(CELLS[f"06-{cell}"], names)
+    with pretend:
+        exec(CELLS["06-every-format"], names)
+    assert pretend.linear_calls and not pretend.memory
+    assert [row.ops for row in names["results"].values()] == ["transformers"] * 4 + ["fast decoder, plain torch"] * 5
 
 
 def test_the_pretend_gpu_refuses_what_cuda_would():

@@ -169,6 +169,34 @@ def packing() -> Canvas:
     return canvas
 
 
+def packed_kernel() -> Canvas:
+    """Three ways to multiply by a block of 64 weights. An fp32 layer reads 256 bytes. A layer that dequantizes first
+    reads 36 bytes, writes 256 and reads those 256 again. A kernel that unpacks as it multiplies reads only the 36."""
+    canvas = Canvas("The bytes that travel for one block of 64 weights", height=420)
+    canvas.text(111, 48, "in memory", "faint")
+    canvas.text(429, 48, "in the processor", "faint")
+
+    def trip(y: float, stored: str, style: str, work: str, num_bytes: int) -> tuple[Box, Box]:
+        source, target = canvas.box(16, y, 190, 30, stored, style), canvas.box(334, y, 190, 30, work)
+        canvas.arrow(source.right, target.left, style=style)
+        canvas.text(270, y + 4, f"read {num_bytes}", style)
+        return source, target
+
+    canvas.text(16, 76, "An fp32 layer: 256 bytes", align="left", bold=True)
+    trip(92, "fp32 weights", "purple", "multiply", 256)
+
+    canvas.text(16, 160, "NF4, dequantized first: 36 + 256 + 256 = 548 bytes", "red", align="left", bold=True)
+    _, dequantize = trip(176, "packed codes and absmax", "purple", "dequantize", 36)
+    matrix, _ = trip(262, "a temporary fp32 matrix", "red", "multiply", 256)
+    canvas.arrow(dequantize.bottom, (429, 238), (111, 238), matrix.top, style="red")
+    canvas.text(270, 227, "write 256", "red")
+
+    canvas.text(16, 330, "NF4, read packed by a kernel: 36 bytes", "green", align="left", bold=True)
+    trip(346, "packed codes and absmax", "purple", "dequantize and multiply", 36)
+    canvas.text(524, 396, "The fp32 weights never leave the processor.", "green", align="right")
+    return canvas
+
+
 def _batch(canvas: Canvas, y: float, neighbour: list[float], name: str, verdict: str) -> None:
     rows = [[0.4, 2.3, -0.9, 1.2], neighbour]
     styles = ["blue" if max(map(abs, column)) >= 6 else "orange" for column in zip(*rows, strict=True)]

@@ -30,12 +30,12 @@ def log_axes(xlabel: str, ylabel: str, height: float = 3.2, ticks: Sequence[int]
     return ax
 
 
-def image(ax: Any, alt: str) -> Markup:
+def image(ax: Any, alt: str, width: int = 680) -> Markup:
     """Finish a plot. A cell can end on the result, and an explorer can render it."""
     png = io.BytesIO()
     ax.figure.savefig(png, format="png", dpi=130, facecolor="white")
     source = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
-    return Markup(f'<img src="{source}" alt="{escape(alt)}" style="width:680px;max-width:100%">')
+    return Markup(f'<img src="{source}" alt="{escape(alt)}" style="width:{width}px;max-width:100%">')
 
 
 def lines(x: Sequence[float], series: Mapping[str, Sequence[float]], xlabel: str, ylabel: str, alt: str) -> Markup:

@@ -5,9 +5,12 @@ from collections.abc import Mapping
 import ipywidgets
 import torch
 from jaxtyping import Float
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 from torch import Tensor
 
 from helpers.course.nf4 import NF4_LEVELS
+from helpers.course.weight_formats import TRANSFORMERS, Measurement
 from helpers.course.widgets import plots
 from helpers.course.widgets.controls import explorer
 from helpers.course.widgets.page import Markup, join, paragraph, table
@@ -72,3 +75,43 @@ def formats(measured: Mapping[str, tuple[int, float, float]]) -> Markup:
     """Each format's bytes, tokens a second and KL divergence."""
     rows = [(name, f"{size / 1e6:.0f}", f"{speed:.1f}", f"{kl:.3f}") for name, (size, speed, kl) in measured.items()]
     return table(rows, ["format", "size (MB)", "speed (tokens a second)", "KL (nats a token)"])
+
+
+def every_format(measured: Mapping[str, Measurement], processor: str) -> Markup:
+    """Four panels with a bar for each format. A bar's colour and hatching say which code ran the format."""
+    rows = measured.values()
+    panels = [
+        ("Size: lower is better", "weights (MB)", [row.num_bytes / 1e6 for row in rows]),
+        ("Damage: lower is better", "KL from fp32 (nats a token)", [row.kl for row in rows]),
+        ("Decode: higher is better", "speed (tokens a second)", [row.decode_speed for row in rows]),
+        ("Prefill: higher is better", "speed (tokens a second)", [row.prefill_speed for row in rows]),
+    ]
+    figure = Figure(figsize=(5.4, 2.6 + 0.44 * len(rows)), layout="constrained")  # Narrow enough for a phone.
+    grid = figure.subplots(2, 2, sharey=True, gridspec_kw={"hspace": 0.08})
+    for ax, (title, unit, values) in zip(grid.flat, panels, strict=True):
+        bars = ax.barh(list(measured), values)
+        for bar, row in zip(bars, rows, strict=True):
+            bar.set(**_look(row.ops))
+        ax.bar_label(bars, [_short(value) for value in values], padding=3)
+        ax.set_title(title, loc="left", size=10, weight="bold")
+        ax.set(xlabel=unit, xticks=[], xlim=(0, 1.4 * max(values) or 1))
+        ax.spines[["top", "right"]].set_visible(False)
+    grid[0, 0].invert_yaxis()
+    keys = [Patch(label=ops, **_look(ops)) for ops in dict.fromkeys(row.ops for row in rows)]
+    figure.legend(handles=keys, title=f"Run on the {processor} by", loc="outside upper center", ncols=2, frameon=False)
+    return plots.image(grid[0, 0], f"Each format's size, KL, decode speed and prefill speed on the {processor}", 540)
+
+
+def _look(ops: str) -> dict[str, str]:
+    if ops == TRANSFORMERS:
+        return {"facecolor": "tab:blue", "edgecolor": "white"}
+    if ops.endswith("kernels"):
+        return {"facecolor": "tab:green", "edgecolor": "white", "hatch": "//"}
+    return {"facecolor": "tab:orange", "edgecolor": "white", "hatch": "xx"}
+
+
+def _short(value: float) -> str:
+    """Two or three digits that matter. A KL that is only fp32's rounding error shows as 0."""
+    if value >= 10:
+        return f"{value:,.0f}"
+    return f"{value:.2g}" if value >= 1e-4 else "0"
