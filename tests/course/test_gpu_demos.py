@@ -7,6 +7,7 @@ import nbformat
 import pytest
 import torch
 
+from helpers.backends.fast.batch import Batch
 from helpers.course import demo, suspect
 from helpers.course.lessons import lesson_names, notebook_path, solutions_folder
 from helpers.course.notebook.names import Names
@@ -81,6 +82,7 @@ def test_a_gpu_demo_mixes_no_devices_changes_nothing_frees_its_memory_and_runs_a
 def test_lesson_06_measures_every_format_on_the_gpu_and_frees_its_memory(pretend, monkeypatch):
     monkeypatch.setenv("DECODELAB_OPS", "torch")
     monkeypatch.setattr(demo, "gpu", lambda otherwise: GPU)
+    monkeypatch.setattr(Batch, "to", lambda batch, device: Batch(*(tensor.to(device) for tensor in batch)))
     names = {}
     for cell in ("setup", "load", "reference"):
         exec(CELLS[f"06-{cell}"], names)

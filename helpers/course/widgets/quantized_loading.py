@@ -1,6 +1,7 @@
 """Lesson 06's pictures."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import ipywidgets
 import torch
@@ -102,7 +103,7 @@ def every_format(measured: Mapping[str, Measurement], processor: str) -> Markup:
     return plots.image(grid[0, 0], f"Each format's size, KL, decode speed and prefill speed on the {processor}", 540)
 
 
-def _look(ops: str) -> dict[str, str]:
+def _look(ops: str) -> dict[str, Any]:
     if ops == TRANSFORMERS:
         return {"facecolor": "tab:blue", "edgecolor": "white"}
     if ops.endswith("kernels"):
