@@ -8,6 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from helpers.backends.fast.backend import FastBackend
+from helpers.backends.fast.ops.native import NativeOps
 from helpers.bench.timing import seconds
 from helpers.course import demo, measuring
 from helpers.decoding.backend import Backend
@@ -15,11 +16,9 @@ from helpers.decoding.backend import Backend
 PROMPT_TOKENS = 8
 """How many tokens the cache holds before the first decode step."""
 TRANSFORMERS = "transformers"
-OPS_NAMES = {
-    "NativeOps": "fast decoder, C++ kernels",
-    "TritonOps": "fast decoder, GPU kernels",
-    "TorchOps": "fast decoder, plain torch",
-}
+CPU_KERNELS = "fast decoder, C++ kernels"
+GPU_KERNELS = "fast decoder, GPU kernels"
+PLAIN_TORCH = "fast decoder, plain torch"
 
 
 class Measurement(NamedTuple):
@@ -29,7 +28,7 @@ class Measurement(NamedTuple):
     """In tokens a second, as is `prefill_speed`."""
     prefill_speed: float
     ops: str
-    """The code that really ran: TRANSFORMERS, or one of OPS_NAMES' values."""
+    """The code that really ran: one of the four names above."""
 
 
 def stored_bytes(model: nn.Module) -> int:
@@ -58,11 +57,16 @@ def measure(
     decode_speed = 1 / _decode_seconds(backend, ids)
     prefill_seconds = _median_seconds(lambda: backend.forward(backend.new_cache(), {0: ids}), most_calls=9)
     if isinstance(backend, FastBackend):
-        model: Any = backend.model
-        num_bytes, ops = backend.weight_bytes(), OPS_NAMES[type(model.ops).__name__]
+        num_bytes, ops = backend.weight_bytes(), _ops_of(backend.model)
     else:
         num_bytes, ops = stored_bytes(backend.as_transformers()), TRANSFORMERS
     return Measurement(num_bytes, kl, decode_speed, len(ids) / prefill_seconds, ops)
+
+
+def _ops_of(model: Any) -> str:
+    if model.has_kernels:
+        return GPU_KERNELS
+    return CPU_KERNELS if isinstance(model.ops, NativeOps) else PLAIN_TORCH
 
 
 def _decode_seconds(backend: Backend, ids: list[int]) -> float:

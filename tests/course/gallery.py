@@ -19,7 +19,7 @@ from helpers.course.on_the_gpu.traces import queued
 from helpers.course.paged_decoder import Request as PagedRequest
 from helpers.course.plain_llama import EPS, weights_of
 from helpers.course.tiny import llama3_tokenizer, tiny_model
-from helpers.course.weight_formats import OPS_NAMES, TRANSFORMERS, Measurement
+from helpers.course.weight_formats import CPU_KERNELS, PLAIN_TORCH, TRANSFORMERS, Measurement
 from helpers.course.widgets import (
     aotinductor,
     batching,
@@ -48,8 +48,8 @@ LONG = "A question that goes on for several lines, as a pasted paragraph does. "
 TEXTS = ["", HTML, LONG]
 MEASURED_FORMATS = {
     "fp32": Measurement(538_000_000, 0.0, 22.5, 12_000.0, TRANSFORMERS),
-    "fast w8a8": Measurement(143_000_000, 0.0031, 250.0, 1_400.0, OPS_NAMES["NativeOps"]),
-    "fast nf4": Measurement(113_000_000, 0.21, 0.8, 150.0, OPS_NAMES["TorchOps"]),
+    "fast w8a8": Measurement(143_000_000, 0.0031, 250.0, 1_400.0, CPU_KERNELS),
+    "fast nf4": Measurement(113_000_000, 0.21, 0.8, 150.0, PLAIN_TORCH),
 }
 
 

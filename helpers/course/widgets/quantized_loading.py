@@ -11,7 +11,7 @@ from matplotlib.patches import Patch
 from torch import Tensor
 
 from helpers.course.nf4 import NF4_LEVELS
-from helpers.course.weight_formats import TRANSFORMERS, Measurement
+from helpers.course.weight_formats import PLAIN_TORCH, TRANSFORMERS, Measurement
 from helpers.course.widgets import plots
 from helpers.course.widgets.controls import explorer
 from helpers.course.widgets.page import Markup, join, paragraph, table
@@ -106,9 +106,9 @@ def every_format(measured: Mapping[str, Measurement], processor: str) -> Markup:
 def _look(ops: str) -> dict[str, Any]:
     if ops == TRANSFORMERS:
         return {"facecolor": "tab:blue", "edgecolor": "white"}
-    if ops.endswith("kernels"):
-        return {"facecolor": "tab:green", "edgecolor": "white", "hatch": "//"}
-    return {"facecolor": "tab:orange", "edgecolor": "white", "hatch": "xx"}
+    if ops == PLAIN_TORCH:
+        return {"facecolor": "tab:orange", "edgecolor": "white", "hatch": "xx"}
+    return {"facecolor": "tab:green", "edgecolor": "white", "hatch": "//"}
 
 
 def _short(value: float) -> str:
