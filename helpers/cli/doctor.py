@@ -12,7 +12,7 @@ app = typer.Typer()
 
 @app.command()
 def doctor(
-    model: Annotated[str | None, typer.Argument(help="A Hub name or a folder. Leave out to check the machine.")] = None,
+    model: Annotated[str | None, typer.Argument(help="A Hub name or a path. Leave out to check the machine.")] = None,
     reference: Annotated[str | None, typer.Option(help="The unquantized model, to compare each layer with.")] = None,
     quant: Annotated[str | None, typer.Option(help="Load MODEL in nf4 or int8.")] = None,
     revision: options.Revision = None,

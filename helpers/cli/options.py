@@ -9,7 +9,7 @@ from typer import Option
 
 from helpers.errors import UsageError
 
-Model = Annotated[str | None, Option(help="A Hub name or a folder. By default, the course's model.")]
+Model = Annotated[str | None, Option(help="A Hub name, a folder or a GGUF file. By default, the course's model.")]
 Revision = Annotated[str | None, Option(help="The branch, tag or commit of a model on the Hub. By default, main.")]
 Quant = Annotated[str | None, Option(help="nf4 or int8. With --fast, w8, w8a8, w4 or nf4.")]
 Adapter = Annotated[str | None, Option(help="A LoRA adapter's Hub name or folder.")]

@@ -12,7 +12,7 @@ app = typer.Typer()
 
 @app.command()
 def export(
-    model: Annotated[str, typer.Argument(help="A Hub name or a folder, of a model that --fast can run.")],
+    model: Annotated[str, typer.Argument(help="A Hub name, a folder or a GGUF file, of a model that --fast can run.")],
     out: Annotated[Path, typer.Option(help="A new or empty folder for the package.")],
     revision: options.Revision = None,
     quant: Annotated[str | None, typer.Option(help="Round the weights: w8, w8a8, w4 or nf4.")] = None,
