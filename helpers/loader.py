@@ -12,7 +12,7 @@ from helpers.loading.checkpoint import Checkpoint
 from helpers.loading.devices import dtype_name, pick_device, pick_dtype, pick_fast_device
 from helpers.loading.names import Name, as_name, check_revision
 from helpers.loading.objects import check_model_object, is_model_object, tokenizer_for, unwrap
-from helpers.loading.tokenizer import as_tokenizer, load_tokenizer
+from helpers.loading.tokenizer import as_tokenizer, load_saved_tokenizer
 from helpers.quant.models import load_model
 from helpers.quant.options import check_pairing, check_quant
 
@@ -54,7 +54,7 @@ def load(
         from helpers.aot.package import load_package
 
         backend = load_package(Path(name), quant=quant, adapter=adapter, device=device, dtype=dtype)
-        return LanguageModel.from_backend(backend, load_tokenizer(name) if tokenizer is None else tokenizer)
+        return LanguageModel.from_backend(backend, load_saved_tokenizer(name) if tokenizer is None else tokenizer)
 
     chosen_device = pick_fast_device(device, dtype) if fast else pick_device(device)
     dtype = pick_dtype(dtype, chosen_device)

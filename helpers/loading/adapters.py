@@ -21,6 +21,8 @@ def is_adapter(name: str, revision: str | None = None) -> bool:
 def find_adapter(name_or_path: Name, revision: str | None = None) -> Path:
     """The folder that holds an adapter's files."""
     name = as_name(name_or_path)
+    if name.endswith(".gguf") and (Path(name).is_file() or name.count("/") > 1):
+        raise UsageError(f"The adapter {name} is a GGUF file; pass the PEFT folder that it was converted from.")
     folder = fetch_folder(name, ADAPTER_FILES, revision)
     config = folder / "adapter_config.json"
     candidates = [folder / "adapter_model.safetensors", folder / "adapter_model.bin"]

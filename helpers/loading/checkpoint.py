@@ -1,7 +1,7 @@
 """What a name or a path holds. Finding that out downloads no weights, unless they share a GGUF file with the config."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -50,24 +50,27 @@ class Checkpoint:
         """
         name = as_name(name_or_path)
         check_revision(name, revision)
-        if location := find_gguf(name, revision):
-            file = GgufFile.open(location)
-            config = read_gguf_config(file)
-            return cls(file.name, config, None if adapter is None else find_adapter(adapter), file.commit, file)
-        if Path(name).is_file():
-            raise UsageError(f"{name} is a file; pass the folder that holds config.json and the weights.")
         if not is_adapter(name, revision):
-            config, commit = read_config(name, revision)
-            return cls(name, config, None if adapter is None else find_adapter(adapter), commit)
+            base = cls._find_base(name, revision)
+            return base if adapter is None else replace(base, adapter=find_adapter(adapter))
         if adapter is not None:
             raise UsageError(f"{name} is itself an adapter; pass its base model with adapter=, or pass it alone.")
         folder = find_adapter(name, revision)
-        base = read_json(name, folder / "adapter_config.json").get("base_model_name_or_path")
-        if not base:
+        base_name = read_json(name, folder / "adapter_config.json").get("base_model_name_or_path")
+        if not base_name:
             raise UsageError(f"The adapter {name} doesn't name its base; pass the base model, and this as adapter=.")
         with blaming(f"The base of the adapter {name} (to choose another, pass it, and this as adapter=)"):
-            config, commit = read_config(base, None)
-        return cls(base, config, folder, commit)
+            return replace(cls._find_base(base_name, None), adapter=folder)
+
+    @classmethod
+    def _find_base(cls, name: str, revision: str | None) -> Self:
+        if location := find_gguf(name, revision):
+            file = GgufFile.open(location)
+            return cls(file.name, read_gguf_config(file), revision=file.commit, gguf=file)
+        if Path(name).is_file():
+            raise UsageError(f"{name} is a file; pass the folder that holds config.json and the weights.")
+        config, commit = read_config(name, revision)
+        return cls(name, config, revision=commit)
 
     @cached_property
     def text_config(self) -> Any:

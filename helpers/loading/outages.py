@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url, model_info
+from huggingface_hub.utils import validate_repo_id
 
 TIMEOUT_SECONDS = 5
 CACHE_SECONDS = 15  # One load makes several calls to the client, and they all use one check of the Hub.
@@ -47,8 +48,8 @@ def is_busy(status: int) -> bool:
 
 
 def current_outage(name: str) -> Outage | None:
-    """Why the Hub can't serve `name` now. Return None if it can, or if `name` is a folder."""
-    if Path(name).exists():
+    """Why the Hub can't serve `name` now. Return None if it can, or if `name` is a path."""
+    if Path(name).exists() or not _is_hub_name(name):
         return None
     if constants.HF_HUB_OFFLINE:
         return SWITCHED_OFF
@@ -58,12 +59,18 @@ def current_outage(name: str) -> Outage | None:
     return _answers[name][1]
 
 
+def _is_hub_name(name: str) -> bool:
+    try:
+        validate_repo_id(name)
+    except errors.HFValidationError:
+        return False
+    return True
+
+
 def _ask_for_a_file(name: str) -> Outage | None:
     """A refusal, such as 404, is no outage: the Hub is there, and the load will report what it says."""
     try:
         metadata = get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=TIMEOUT_SECONDS)
-    except errors.HFValidationError:
-        return None
     except Exception as error:  # Each release of the client has its own HTTP library, and so its own errors.
         status = status_of(error)
         if status is None:

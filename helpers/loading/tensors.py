@@ -37,8 +37,12 @@ def check_unused_tensors(name: str, config: Any, tensor_names: Iterable[str]) ->
     tensor, such as a value head, gets a warning. The other parts of a multimodal model are expected to go unused.
     """
     unused = sorted(tensor for tensor in tensor_names if not RECOMPUTED.search(tensor))
-    if any(tensor.endswith(".qweight") for tensor in unused) and not getattr(config, "quantization_config", None):
-        raise UsageError(f"{name} holds GPTQ or AWQ tensors but no settings; restore its quantize_config.json.")
+    has_packed_weights = any(tensor.endswith((".qweight", ".weight_packed")) for tensor in unused)
+    if has_packed_weights and not getattr(config, "quantization_config", None):
+        raise UsageError(
+            f"{name} holds GPTQ, AWQ or compressed-tensors weights but no settings; "
+            "restore quantization_config in its config.json, or its quantize_config.json."
+        )
     if needed := [tensor for tensor in unused if _is_text_weight(tensor, config.get_text_config())]:
         raise UsageError(
             f"The config.json of {name} has no place for the tensor {needed[0]}{_and_others(needed)}, so the model "

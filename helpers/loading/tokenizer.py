@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from helpers.errors import UsageError
 from helpers.loading.failures import explaining_failures, first_line, how_to_replace_files, why_not_downloaded
@@ -32,11 +32,16 @@ def as_tokenizer(tokenizer: Any) -> Any:
     return tokenizer
 
 
-def load_tokenizer(name: str, revision: str | None = None) -> Any:
+def load_saved_tokenizer(folder: str) -> Any:
+    """Load the class that saved the tokenizer. Given a Qwen2's config, transformers would replace it by Qwen2's."""
+    return load_tokenizer(folder, config=PreTrainedConfig())
+
+
+def load_tokenizer(name: str, revision: str | None = None, **options: Any) -> Any:
     if (name.endswith(".gguf") or Path(name).is_file()) and (location := find_gguf(name, revision)):
         return read_gguf_tokenizer(GgufFile.open(location))
     try:
-        tokenizer = _read_tokenizer(name, revision)
+        tokenizer = _read_tokenizer(name, revision, options)
     except UsageError:
         # Look for pointers only after a failure, because a folder may hold tokenizer files that are never read.
         refuse_lfs_pointers(name, _local_files(name, revision, *TOKENIZER_FILES))
@@ -45,10 +50,11 @@ def load_tokenizer(name: str, revision: str | None = None) -> Any:
     return tokenizer
 
 
-def _read_tokenizer(name: str, revision: str | None) -> Any:
+def _read_tokenizer(name: str, revision: str | None, options: dict[str, Any]) -> Any:
     try:
         with explaining_failures(name, revision), quietly():
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **hub_options(name, revision))
+            options = options | hub_options(name, revision)
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
     except UsageError:
         raise
     except ImportError as error:

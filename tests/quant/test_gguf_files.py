@@ -32,6 +32,11 @@ def test_a_folder_with_one_model_needs_no_file_name(tmp_path):
     assert "is a file, and only a model on the Hub" in refusal(LLAMA, revision="main")
 
 
+def test_a_wrong_path_is_not_blamed_on_being_offline(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert "check the path" in refusal(tmp_path / "no folder" / "model.gguf")
+
+
 def test_safetensors_come_before_a_gguf_file_beside_them(tmp_path):
     before = fingerprint(save_tiny(tmp_path))
     shutil.copy(LLAMA, tmp_path)

@@ -13,11 +13,12 @@ from helpers.loading.checkpoint import Checkpoint
 from helpers.loading.gguf.header import read_header
 from helpers.quant.damage import mean_kl
 from helpers.quant.gguf.weights import gguf_tensors
+from helpers.quant.tracing import TOLERANCE
 from tests.quant.gguf_support import LOGITS, MODELS, assert_logits, last_logits, rewrite
 from tests.support import user
 
 LOSSLESS = sorted(key.partition("/")[0] for key in LOGITS if key.endswith("/original"))
-QUANTIZED = ["llama-Q4_0", "llama-Q8_0", "wide-Q4_K_M"]
+QUANTIZED = ["llama-Q4_0", "llama-Q8_0", "wide-Q4_K_M", "wide-Q2_K"]
 pytestmark = pytest.mark.filterwarnings("ignore:.*are dequantized")
 
 
@@ -136,6 +137,22 @@ def test_the_model_saves_as_a_transformers_checkpoint(tmp_path):
     assert_logits(helpers.load(tmp_path), "llama3/original")
 
 
+@pytest.mark.slow
+def test_an_adapter_that_was_trained_on_a_file_finds_its_base(tmp_path):
+    import peft
+
+    torch.manual_seed(0)
+    config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(load("llama-Q8_0").as_transformers(), config)
+    adapted.save_pretrained(tmp_path, save_embedding_layers=False)
+    expected = adapted(LOGITS["input_ids"][None]).logits[0, -4:].detach()
+    assert mean_kl(expected, LOGITS["llama-Q8_0/llama.cpp"]) > 0.1
+    for fast in (False, True):
+        assert mean_kl(expected, last_logits(helpers.load(tmp_path, fast=fast, device="cpu"))) < 0.01
+    with pytest.raises(helpers.UsageError, match="is a GGUF file; pass the PEFT folder"):
+        load("llama", adapter=MODELS / "qwen2.gguf")
+
+
 def test_the_doctor_names_the_types_and_finds_a_damaged_layer(tmp_path):
     report = diagnose(MODELS / "llama-Q4_0.gguf", MODELS / "llama.gguf")
     assert report.ok and "Q4_0" in str(report), str(report)
@@ -143,6 +160,11 @@ def test_the_doctor_names_the_types_and_finds_a_damaged_layer(tmp_path):
     damaged = rewrite(MODELS / "llama-Q4_0.gguf", tmp_path / "model.gguf", {"tokenizer.ggml.model": "rwkv"}, zeros)
     report = diagnose(damaged, MODELS / "llama.gguf")
     assert report.first_bad_layer == "model.layers.1.mlp.up_proj" and "'rwkv'" in str(report)
+
+
+def test_the_doctor_allows_two_bits_their_rounding_error():
+    files = MODELS / "wide-Q2_K.gguf", MODELS / "wide-Q4_K_M.gguf"
+    assert diagnose(*files).ok and not diagnose(*files, tolerance=TOLERANCE).ok
 
 
 def test_the_doctor_compares_a_file_with_a_mistral_reference():

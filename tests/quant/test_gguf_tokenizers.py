@@ -3,10 +3,11 @@
 import json
 
 import pytest
+from transformers import Qwen2Config
 
 import helpers
 from helpers.course.tiny import chatml_tokenizer
-from helpers.loading.tokenizer import load_tokenizer
+from helpers.loading.tokenizer import load_saved_tokenizer, load_tokenizer
 from helpers.text.control import encode_as_text
 from tests.quant.gguf_support import FILES, MODELS, VOCABULARIES, rewrite
 
@@ -23,7 +24,8 @@ def tokenizer_with(name, tmp_path, metadata):
 def test_text_gets_the_ids_that_llama_cpp_gives_it_also_after_saving(name, tmp_path):
     tokenizer = load_tokenizer(str(VOCABULARIES / f"{name}.gguf"))
     tokenizer.save_pretrained(tmp_path)
-    for one in (tokenizer, load_tokenizer(str(tmp_path))):
+    Qwen2Config().save_pretrained(tmp_path)  # As in a package.
+    for one in (tokenizer, load_saved_tokenizer(str(tmp_path))):
         assert [one.encode(text) for text in TEXTS] == EXPECTED["ids"][name]
         for text in [*TEXTS[:4], TEXTS[5], "<think>" if name == "qwen2" else "a"]:
             assert one.decode(one.encode(text), skip_special_tokens=True) == text

@@ -132,6 +132,7 @@ def make_models(scratch, out):
     quantize(out / "llama.gguf", out / "llama-Q4_0.gguf", "MOSTLY_Q4_0")
     quantize(out / "llama.gguf", out / "llama-Q8_0.gguf", "MOSTLY_Q8_0")
     quantize(scratch / "wide.gguf", out / "wide-Q4_K_M.gguf", "MOSTLY_Q4_K_M")
+    quantize(scratch / "wide.gguf", out / "wide-Q2_K.gguf", "MOSTLY_Q2_K")
     for file in sorted(out.glob("*.gguf")):
         logits[f"{file.stem}/llama.cpp"] = llama_cpp_logits(file, ids, scratch)
     save_file(logits, HERE / "logits.safetensors")
