@@ -161,13 +161,14 @@ def test_a_gpu_is_left_with_room_for_its_cache_before_the_next_is_used(base, mon
     assert limits == [None, {0: 90, 1: 100, "cpu": 500}]
 
 
-def test_gptq_tensors_without_settings_are_refused(tmp_path):
-    folder = copy_of(W4, tmp_path)
+@pytest.mark.parametrize("source", [W4, W4.with_name("compressed_act_order")])
+def test_packed_tensors_without_settings_are_refused(tmp_path, source):
+    folder = copy_of(source, tmp_path)
     llama3_tokenizer().save_pretrained(folder)
-    (folder / "quantize_config.json").unlink()
+    (folder / "quantize_config.json").unlink(missing_ok=True)
     with editing(folder / "config.json") as config:
         del config["quantization_config"]
-    assert "restore its quantize_config.json" in refusal(folder)
+    assert "or its quantize_config.json" in refusal(folder)
 
 
 def test_an_unknown_quantization_is_not_run_as_plain_weights(base):
