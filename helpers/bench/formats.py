@@ -40,9 +40,9 @@ def workloads(subject: Subject, max_length: int) -> dict[str, tuple[Steps, int]]
     width = min(subject.scaled(512), max_length)
     found = {
         ONE_ROW_TITLE: (ONE_ROW, 5),
-        "4 rows": (ONE_ROW._replace(rows=4, num_steps=3), 3),
+        "4 rows": (ONE_ROW._replace(rows=4, num_steps=3), 2),
         "16 rows": (ONE_ROW._replace(rows=16, num_steps=2), 3),
-        f"prefill of {width}": (Steps(rows=1, context=0, num_steps=1, width=width), 1),
+        f"prefill of {width}": (Steps(rows=1, context=0, num_steps=1, width=width), 2),
     }
     if subject.long_context:
         num_steps = 3
