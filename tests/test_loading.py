@@ -161,7 +161,7 @@ def test_a_gpu_is_left_with_room_for_its_cache_before_the_next_is_used(base, mon
     assert limits == [None, {0: 90, 1: 100, "cpu": 500}]
 
 
-@pytest.mark.parametrize("source", [W4, W4.with_name("compressed_act_order")])
+@pytest.mark.parametrize("source", [W4, "compressed_act_order"])
 def test_packed_tensors_without_settings_are_refused(tmp_path, source):
     folder = copy_of(source, tmp_path)
     llama3_tokenizer().save_pretrained(folder)
