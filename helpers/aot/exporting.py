@@ -79,8 +79,8 @@ def export(
         with _stage("1/4 Loading the model", progress):
             tokenizer.save_pretrained(folder)
             source = read_source(dtype, quant)
-            ops = pick_ops_without_triton(source.workload(quant), chosen, dtype)
-            built = source.build_model(ops, chosen, dtype, quant)
+            workload = source.workload(quant)
+            built = source.build_model(pick_ops_without_triton(workload, chosen, dtype), chosen, dtype, quant)
             _save_configs(source, folder)
             del source
         with _stage("2/4 Tracing the step", progress), quietly():
@@ -89,7 +89,7 @@ def export(
             compile_step(program, folder / STEP_FILE, chosen)
         with _stage("4/4 Saving and checking the package", progress):
             _save(built, folder, quant, max_length)
-            _verify(load_package(folder, device=chosen), built)
+            _verify(load_package(folder, device=chosen), built, workload.has_integers)
     return out
 
 
@@ -153,10 +153,11 @@ def _save(model: Model, folder: Path, quant: str | None, max_length: int) -> Non
     ).write(folder)
 
 
-def _verify(package: FastBackend, model: Model) -> None:
+def _verify(package: FastBackend, model: Model, has_integers: bool = False) -> None:
     """Compare the package with the model that it was made from, on the sizes that an export tends to get wrong."""
     eager = FastBackend(model, package.config, package.generation_config)
-    tolerance = 1e-3 if model.dtype == torch.float32 else 0.2  # Fused 16-bit kernels round at other places.
+    # Compiled code rounds at other places. That shows in 16 bits, and where activations are then rounded to int8.
+    tolerance = 1e-3 if model.dtype == torch.float32 and not has_integers else 0.2
     prompt = [token % package.vocab_size for token in range(min(40, package.context_length - 1))]
     caches = eager.new_cache(), package.new_cache()
     for feeds in ({0: prompt[:1]}, {0: prompt[-1:], 1: prompt[:2], 2: prompt}, {2: prompt[:1]}):

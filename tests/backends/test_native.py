@@ -108,7 +108,7 @@ def test_attention_equals_torch(ops, threads, group, kv_heads, head_dim, window)
 @slow
 def test_the_ops_refuse_what_they_would_misread(ops):
     for x in (torch.zeros(2, 5), torch.zeros(4, 2).T, torch.zeros(2, 4).double()):
-        with pytest.raises(RuntimeError, match="x must be"):
+        with pytest.raises(RuntimeError, match=r"(x|weight) must be"):
             ops.linear(x, torch.zeros(1, 4, 32), None, 32)
     head, beyond = torch.zeros(1, 1, 2), make_batch([Chunk([0], 0, [1], 1)])
     with pytest.raises(RuntimeError, match="slots must be"):
@@ -161,10 +161,11 @@ def test_processes_that_start_together_build_once(tmp_path):
     """Built for the next instruction set down, which is thereby tested too."""
     lower = "avx2" if build.instruction_set() == "AVX512" else "default"
     environment = os.environ | {"DECODELAB_CACHE": str(tmp_path), "ATEN_CPU_CAPABILITY": lower}
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-o", "log_cli=true", __file__, "-k"]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-o", "log_cli=true", __file__]
+    command += [str(Path(__file__).with_name("test_native_words.py")), "-k"]
     processes = [
         subprocess.Popen([*command, tests], env=environment, stdout=subprocess.PIPE, text=True)
-        for tests in ("linear_equals", "attention_equals")
+        for tests in ("linear_equals", "attention_equals or overflow")
     ]
     outputs = "".join(process.communicate()[0] for process in processes)
     assert [process.returncode for process in processes] == [0, 0], outputs

@@ -19,7 +19,9 @@ from helpers.backends.fast.cuda_graphs import CudaGraph
 from helpers.backends.fast.kv import Pool
 from helpers.course.tiny import plain_tokenizer
 from helpers.decoding.padding import left_pad
+from helpers.quant.damage import relative_error
 from tests.backends.support import CPU, assert_logits, assert_rows_come_and_go, fast, random_tokens, variant
+from tests.quant.support import CHECKPOINTS
 from tests.support import SMOL, save_tiny, user
 
 slow = pytest.mark.slow
@@ -153,7 +155,7 @@ def test_a_missing_compiler_is_named_first(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"quant": "nf4"}, "w8"), ({"max_length": 4096}, "2 to 2048"), ({"max_length": 0}, "whole"), ({}, "exists")],
+    [({"quant": "int8"}, "w8"), ({"max_length": 4096}, "2 to 2048"), ({"max_length": 0}, "whole"), ({}, "exists")],
 )
 def test_bad_options_are_refused_before_any_work(checkpoint, capsys, monkeypatch, options, message):
     monkeypatch.setenv("CXX", sys.executable)  # Only looked for.
@@ -229,6 +231,21 @@ def test_a_package_matches_transformers(tmp_path, monkeypatch, device, native):
     monkeypatch.setattr(CudaGraph, "record", lambda graph, sibling: None)
     assert_rows_come_and_go(bucketed, model, atol=5e-3)
     assert len(bucketed.store.pool.graphs) == 3
+
+
+@slow
+@pytest.mark.parametrize(("source", "quant"), [("odd", "w4"), ("w4_g32_act_asym", None)])
+def test_a_package_keeps_its_weights_packed(tmp_path, source, quant):
+    """w4 has matrices of both 4 and 8 bits. The other source is a GPTQ checkpoint with act-order."""
+    model = variant(source) if quant else CHECKPOINTS / source
+    options = {"quant": quant, "device": "cpu", "tokenizer": plain_tokenizer()}
+    package = helpers.load(helpers.export(model, tmp_path / "out", **options)).backend
+    eager = helpers.load(model, fast=True, **options).backend
+    assert package.weight_bytes() == eager.weight_bytes()
+    assert package.model.weights["0.qkv.weight"].dtype == torch.int32
+    caches = package.new_cache(), eager.new_cache()
+    for feeds in ({0: random_tokens(20)}, {0: [3], 1: [4, 5]}):
+        assert relative_error(eager.forward(caches[1], feeds), package.forward(caches[0], feeds)) < 5e-3
 
 
 @slow

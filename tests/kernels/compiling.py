@@ -24,7 +24,8 @@ from helpers.backends.fast.blocks import blocks_needed
 from helpers.backends.fast.kv import Pool
 from helpers.backends.fast.ops.comparing import compare_ops
 from helpers.backends.fast.ops.triton_ops import TritonOps
-from helpers.backends.fast.ops.workload import Format, Workload
+from helpers.backends.fast.ops.workload import Workload
+from helpers.doctor.gpus import FORMATS as PACKED
 from helpers.kernels import cards
 from helpers.loading.devices import DTYPES
 from helpers.quant.gptq.linear import GptqLinear
@@ -32,7 +33,6 @@ from tests.kernels.shapes import FORMATS, MODELS, blank_model, matrix, with_laye
 
 # For a T4, an A100, an L4 and an H100: the SMs, and the kilobytes of shared memory that one program may use.
 CARDS = {75: (40, 64), 80: (108, 163), 89: (58, 99), 90: (132, 227)}
-PACKED = frozenset({Format("w8"), Format("nf4"), Format("gptq", 4, 128)})
 META = torch.device("meta")
 
 

@@ -19,7 +19,7 @@ MODELS = {
     "Gemma-3-1B": llama(262144, 1152, 6912, 4, 1, 256, num_layers=26),
     "SmolLM2-135M": llama(49152, 576, 1536, 9, 3, 64, num_layers=30),
 }
-FORMATS = ("dense", "w8", "gptq", "nf4")
+FORMATS = ("dense", "w8", "gptq", "nf4", "w4", "w8a8")
 
 
 def with_layers(config, count):
@@ -32,6 +32,9 @@ def matrix(weight_format, outputs, inputs, dtype):
     if weight_format == "w8":
         levels = torch.zeros(outputs, inputs, dtype=torch.int8)
         return {"weight": levels, "scales": torch.zeros(outputs, inputs // 32, dtype=torch.half)}
+    if weight_format in ("w4", "w8a8"):
+        words = words if weight_format == "w4" else torch.zeros(inputs // 4, outputs, dtype=torch.int32)
+        return {"weight": words, "scales": torch.zeros(inputs // 32, outputs, dtype=torch.half)}
     if weight_format == "gptq":
         scales = torch.zeros(ceil(inputs / 128), outputs, dtype=torch.half)
         return {"weight": words, "scales": scales, "zeros": scales.to(torch.uint8), "order": torch.arange(inputs)}
@@ -44,7 +47,7 @@ def blank_model(config, weight_format, ops, device, dtype):
     with torch.device(device):
         weights = {"final_norm": torch.ones(config.dim), "rope.default": torch.zeros(2, config.head_dim // 2)}
         weights |= {"nf4_levels": torch.zeros(16)} if weight_format == "nf4" else {}
-        formats = {"head": "w8" if weight_format == "w8" else "dense"}
+        formats = {"head": {"w8": "w8", "w4": "w8a8", "w8a8": "w8a8"}.get(weight_format, "dense")}
         for index in range(config.num_layers):
             weights |= {f"{index}.{norm}": torch.ones(config.dim) for norm in ("attention_norm", "mlp_norm")}
             formats |= {f"{index}.{name}": weight_format for name in LINEAR_NAMES if name != "head"}

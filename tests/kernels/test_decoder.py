@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 import helpers
 from helpers.backends.fast.backend import FastBackend
-from helpers.backends.fast.linear import Linear, Nf4Linear, SortedGptqLinear
+from helpers.backends.fast.linear import Nf4Linear, SortedGptqLinear, SplitLinear
 from helpers.backends.fast.ops.torch_ops import TorchOps
 from helpers.course.tiny import plain_tokenizer, tiny_model
 from helpers.kernels import attention
@@ -84,7 +84,7 @@ def test_a_long_prompt_does_not_keep_decoded_rows_from_the_kernel(kernels, monke
 def test_gptq_stays_packed_and_gives_its_makers_logits(kernels, name):
     backend = load(CHECKPOINTS / name, kernels).backend
     layer = backend.model.layers[0]
-    assert type(layer.qkv) is type(layer.down) is (Linear if name.startswith("w3") else SortedGptqLinear)
+    assert type(layer.qkv) is type(layer.down) is SortedGptqLinear
     if not name.startswith("w3"):
         file_size = (CHECKPOINTS / name / "model.safetensors").stat().st_size
         assert backend.weight_bytes() < file_size + backend.model.weights["head.weight"].nbytes * 1.2
@@ -104,11 +104,11 @@ def test_scales_in_bfloat16_stay_packed(kernels):
 
 
 @slow
-def test_matrices_that_differ_in_their_act_order_are_unpacked(kernels):
+def test_matrices_that_differ_in_their_act_order_are_not_stacked(kernels):
     model = helpers.load_gptq(CHECKPOINTS / "w4_g32_act_asym", "float32", kernels)
     MISREADS["g_idx"](model.model.layers[0].self_attn.k_proj)
     backend = load(model, kernels).backend
-    assert [type(layer.qkv) for layer in backend.model.layers] == [Linear, SortedGptqLinear]
+    assert [type(layer.qkv) for layer in backend.model.layers] == [SplitLinear, SortedGptqLinear]
     assert_logits(backend.forward(backend.new_cache(), {0: [5, 6, 7]})[0], model, [5, 6, 7])
 
 
@@ -152,13 +152,14 @@ def test_nf4_gives_the_logits_of_its_rounded_weights(kernels, name):
 
 
 @slow
-@pytest.mark.parametrize("quant", ["w8", "nf4"])
+@pytest.mark.parametrize("quant", ["w8", "nf4", "w4", "w8a8"])
 def test_quantized_kernels_agree_with_torchs_ops(kernels, quant, monkeypatch):
     model, feeds = variant("gemma3 capped"), {0: [1, 2], 1: random_tokens(70)}
     ours = FastBackend.from_transformers(model, kernels, torch.float32, quant)
     monkeypatch.setenv("DECODELAB_OPS", "torch")
     twin = fast(model, quant)
-    assert type(twin.model.ops) is TorchOps
+    assert isinstance(twin.model.ops, TorchOps) and not twin.model.has_kernels
+    twin.model.ops.rounds_activations = False  # As on a GPU.
     actual, expected = (backend.forward(backend.new_cache(), feeds).cpu() for backend in (ours, twin))
     torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
 

@@ -140,6 +140,9 @@ def random_matrix(kind, inputs, outputs):
     if name == "nf4":
         table = torch.tensor(nf4.LEVELS)
         return Nf4Matrix(pack(levels, 4), scales, table, constexpr(group_size)), table[levels] * scales[groups].double()
+    if name == "symmetric":
+        matrix = GptqMatrix(pack(levels, bits), None, scales, None, constexpr(bits), constexpr(group_size))
+        return matrix, (levels - 2 ** (bits - 1)) * scales[groups].double()
     zeros, g_idx = torch.randint(2**bits, scales.shape, dtype=torch.uint8), None
     if name == "act-order":
         groups = groups[torch.randperm(inputs)]
@@ -153,6 +156,7 @@ def random_matrix(kind, inputs, outputs):
     [
         [("w8", 8, 32)],
         [("nf4", 4, 64)],
+        [("symmetric", 4, 32), ("symmetric", 8, 32)],
         [("gptq", 4, 128), ("gptq", 4, 16), ("gptq", 8, 32), ("gptq", 2, 64), ("gptq", 4, 1024)],
         [("act-order", 4, 32), ("act-order", 8, 48)],
     ],

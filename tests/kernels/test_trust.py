@@ -47,6 +47,7 @@ def spoil(monkeypatch, owner, name):
         *((op, None) for op in ("rms_norm", "add_and_norm", "swiglu", "rope_and_store", "attend_to_pool")),
         ("int8_linear", "w8"),
         ("nf4_linear", "nf4"),
+        ("gptq_linear", "w4"),
     ],
 )
 def test_a_wrong_kernel_is_named_once_and_torch_takes_over(as_on_a_gpu, op, quant, monkeypatch, caplog):

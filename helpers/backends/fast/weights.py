@@ -44,7 +44,7 @@ def build_model(
     return_freed_memory()  # Loading a tokenizer frees much memory, which would count towards the peak.
     store = WeightStore(device)
     packer = Packer(ops, store, dtype)
-    weights = {}
+    weights: dict[str, Tensor] = {}
 
     [embedding], [head] = matched.pop("embedding"), matched["head.weight"]
     if isinstance(head, GptqTensor | Nf4Tensor) or not are_equal(embedding, head):
@@ -79,7 +79,7 @@ class Packer:
         formats = [format_of(part, quant, is_head=name == "head") for part in parts]
         if shared := common_format(parts, formats):
             return self.stack(name, parts, shared)
-        weights = {}
+        weights: dict[str, Tensor] = {}
         for index, part in enumerate(parts):
             weights |= self.stack(f"{name}.{index}", [part], formats[index])
         return weights

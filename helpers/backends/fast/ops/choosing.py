@@ -9,7 +9,7 @@ from helpers.backends.fast.ops.build import build_library
 from helpers.backends.fast.ops.comparing import compare_ops
 from helpers.backends.fast.ops.native import NativeOps
 from helpers.backends.fast.ops.torch_ops import RoundingOps, TorchOps
-from helpers.backends.fast.ops.workload import Workload
+from helpers.backends.fast.ops.workload import Format, Workload
 from helpers.errors import UsageError, warn_once
 from helpers.kernels.trust import can_use_kernels, forced_ops
 
@@ -25,14 +25,13 @@ def pick_ops_for(workload: Workload, device: torch.device, dtype: torch.dtype) -
 
 def pick_ops_without_triton(workload: Workload, device: torch.device, dtype: torch.dtype) -> TorchOps:
     ops = pick_ops(device, dtype)
-    names = {each.name for each in workload.formats}
-    if isinstance(ops, NativeOps) or names <= {"w8"}:
+    if isinstance(ops, NativeOps) or workload.formats <= {Format("w8")}:
         return ops
     warn_once(
         "torch's own ops unpack these weights for each product, which saves memory but is slow. "
         "The ops that read packed weights need a CPU in float32 with a C++ compiler, or CUDA with Triton."
     )
-    return RoundingOps() if "integer" in names and device.type == "cpu" and dtype == torch.float32 else ops
+    return RoundingOps() if workload.has_integers and device.type == "cpu" and dtype == torch.float32 else ops
 
 
 def pick_ops(device: torch.device, dtype: torch.dtype) -> TorchOps:

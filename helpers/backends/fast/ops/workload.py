@@ -25,3 +25,8 @@ class Workload:
     num_pairs: frozenset[int]
     """How many pairs of a head RoPE turns, in each kind of layer. A layer with no RoPE turns 0."""
     formats: frozenset[Format]
+
+    @property
+    def has_integers(self) -> bool:
+        """Whether some matrix is in a format whose activations a CPU rounds to int8."""
+        return any(each.name == "integer" for each in self.formats)

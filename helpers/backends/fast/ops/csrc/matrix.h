@@ -8,8 +8,9 @@
 #include "product.h"
 
 // The order in which `native.py` lists a layer's tensors and sizes.
-enum MatrixTensor { WEIGHT, SCALES, ZEROS, LEVELS, ORDER, BIAS, LORA_A, LORA_B, NUM_MATRIX_TENSORS };
-enum MatrixSize { OUTPUTS, BITS, GROUP_SIZE, NUM_MATRIX_SIZES };
+enum MatrixTensor { WEIGHT, SCALES, ZEROS, LEVELS, ORDER, BIAS, LORA_A, LORA_B };
+enum MatrixSize { OUTPUTS, BITS, GROUP_SIZE };
+constexpr int NUM_MATRIX_TENSORS = LORA_B + 1, NUM_MATRIX_SIZES = GROUP_SIZE + 1;
 
 constexpr int GROUP = 32;  // Inputs whose weights share a scale, in w8, w8a8 and w4.
 
