@@ -19,7 +19,6 @@ from helpers.errors import UsageError
 from helpers.language_model import LanguageModel
 from helpers.loader import load
 from helpers.loading.checkpoint import Checkpoint
-from helpers.loading.tokenizer import load_tokenizer
 
 BASELINE = "transformers"
 PEER_FORMATS = {"": "F16", " w8": "Q8_0", " w8a8": "Q8_0", " w4": "Q4_0"}
@@ -84,7 +83,7 @@ def prepare(name: str, subject: Subject) -> None:
 
 def start(name: str, subject: Subject) -> Runner:
     if name.startswith("llama.cpp"):
-        return _llama_cpp(subject.path_for(name), load_tokenizer(subject.model))
+        return _llama_cpp(subject.path_for(name), Checkpoint.find(subject.model).load_tokenizer())
     if name.startswith("transformers"):
         return _transformers(subject.load("bfloat16" if "bf16" in name else None), compiled="compiled" in name)
     if name.startswith("package"):

@@ -21,7 +21,7 @@ def describe_gguf(file: GgufFile) -> Finding:
         f"The {file.architecture} architecture, at {_bits_per_weight(matrices):.1f} bits a weight. Matrices: {types}"
     )
     if unpacked := sorted(counts.keys() - {*FLOAT_TYPES, *PACKED_BITS}):
-        cure = "pass quant='w4' or 'w8' with it, or use a file in Q4_0 or Q8_0"
+        cure = "pass quant='w4' or 'w8a8' with it, or use a file in Q4_0 or Q8_0"
         return Finding("note", "GGUF", f"{message}. fast=True dequantizes {', '.join(unpacked)} to 16 bits; {cure}.")
     return Finding("ok", "GGUF", message)
 

@@ -99,9 +99,20 @@ def test_one_warning_names_the_dequantized_types_and_their_memory():
     assert not warnings_of("llama-Q4_0", fast=True) and not warnings_of("llama")
 
 
-def test_the_fast_decoder_rounds_a_quantized_file_again():
-    lm = load("wide-Q4_K_M", fast=True, quant="w8")
-    assert 0 < mean_kl(LOGITS["wide-Q4_K_M/llama.cpp"], last_logits(lm)) < 0.02
+@pytest.mark.parametrize("name", ["llama-Q4_0", "llama-Q8_0"])
+def test_q4_0_and_q8_0_take_the_bytes_that_they_take_in_the_file(name):
+    in_file = sum(tensor.n_bytes for tensor in gguf.GGUFReader(MODELS / f"{name}.gguf").tensors)
+    assert load(name, fast=True).backend.weight_bytes() == pytest.approx(in_file, rel=0.02)
+
+
+@pytest.mark.parametrize(("quant", "share", "kl"), [("w8", 0.6, 0.01), ("w8a8", 0.6, 0.01), ("w4", 0.4, 0.2)])
+def test_the_fast_decoder_rounds_a_quantized_file_again(quant, share, kl):
+    lm = load("wide-Q4_K_M", fast=True, quant=quant)
+    assert mean_kl(LOGITS["wide-Q4_K_M/llama.cpp"], last_logits(lm)) < kl
+    assert lm.backend.weight_bytes() < share * load("wide-Q4_K_M", fast=True).backend.weight_bytes()
+
+
+def test_bitsandbytes_does_not_round_a_quantized_file_again():
     with pytest.raises(helpers.UsageError, match="already quantized"):
         load("wide-Q4_K_M", quant="nf4")
 

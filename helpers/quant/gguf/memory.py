@@ -1,9 +1,7 @@
 """Warning that a GGUF model will take more memory than its file."""
 
 import math
-import re
 import warnings
-from collections import defaultdict
 from collections.abc import Iterable
 
 import torch
@@ -13,9 +11,6 @@ from helpers.loading.gguf.file import FLOAT_TYPES, GgufFile
 from helpers.loading.gguf.header import Entry
 from helpers.quant.gguf.tensors import PACKED_BITS
 
-STACKED = re.compile(r"(?<=attn_)[qkv](?=\.weight)|(?<=ffn_)(gate|up)(?=\.weight)")
-"""The fast decoder stacks a layer's q, k and v, and its gate and up. Without this part, their names are equal."""
-
 
 def unpacked_dtype(compute_dtype: torch.dtype) -> torch.dtype:
     """The fast decoder keeps dequantized values in 16 bits. fp16's error is far below that of the file's levels."""
@@ -23,21 +18,13 @@ def unpacked_dtype(compute_dtype: torch.dtype) -> torch.dtype:
 
 
 def warn_of_fast_memory(file: GgufFile, compute_dtype: torch.dtype) -> None:
-    """A stack stays packed only if all of its matrices are in Q4_0, or all are in Q8_0."""
-    stacks = defaultdict(list)
-    for name, entry in file.entries.items():
-        stacks[STACKED.sub("", name)].append(entry)
-    unpacked = []
-    for stack in stacks.values():
-        types = {entry.type_name for entry in stack}
-        if len(types) > 1 or not types <= PACKED_BITS.keys():
-            unpacked += stack
-    cure = "pass quant='w4' or 'w8' to round them again, or use a file in Q4_0 or Q8_0, which stay packed"
+    unpacked = [entry for entry in file.entries.values() if entry.type_name not in PACKED_BITS]
+    cure = "pass quant='w4' or 'w8a8' to round them again, or use a file in Q4_0 or Q8_0, which stay packed"
     _warn(file, unpacked, unpacked_dtype(compute_dtype), cure)
 
 
 def warn_of_plain_memory(file: GgufFile, dtype: torch.dtype) -> None:
-    cure = "with fast=True, Q4_0 and Q8_0 stay packed, and quant='w4' or 'w8' packs the other types"
+    cure = "with fast=True, Q4_0 and Q8_0 stay packed, and quant='w4' or 'w8a8' packs the other types"
     _warn(file, file.entries.values(), dtype, cure)
 
 
