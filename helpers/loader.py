@@ -33,12 +33,12 @@ def load(
 ) -> LanguageModel:
     """Load a model and its tokenizer from the Hugging Face Hub or a folder, or take a model that is already loaded.
 
-    The name may also be that of a GGUF file, such as "owner/repository/file.gguf".
+    The name may also be that of a GGUF file, such as "owner/repository/file.gguf". A checkpoint in GPTQ, AWQ,
+    compressed-tensors or bitsandbytes' formats, an adapter alone and an exported package are known by their files.
 
-    `quant` is "nf4" or "int8" (bitsandbytes), or with `fast=True`, "w8" or "nf4". `adapter` is a LoRA adapter, which
-    `fast=True` merges as it loads. A GPTQ or bitsandbytes checkpoint, an adapter alone and an exported package are
-    recognised from their files. `revision` is a branch, a tag or a commit on the Hub. `tokenizer` is a tokenizer, or
-    the name or folder of one, to use in place of the model's own.
+    `quant` is "nf4" or "int8" (bitsandbytes), or with `fast=True`, "w8", "w8a8", "w4" or "nf4". `adapter` is a LoRA
+    adapter. `revision` is a branch, a tag or a commit on the Hub. `tokenizer` is a tokenizer, or the name or folder of
+    one, to use in place of the model's own.
 
     A model object is never changed. It runs as it is or, with `fast=True`, the fast decoder copies its weights.
     """

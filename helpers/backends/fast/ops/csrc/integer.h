@@ -15,7 +15,10 @@ struct RoundedGroup {
   // `count` is below SIZE only in the padding at the end of a row.
   void round(const float* in, int64_t count) {
     float padded[SIZE] = {};
-    if (count < SIZE) in = std::copy_n(in, std::max<int64_t>(count, 0), padded) - std::max<int64_t>(count, 0);
+    if (count < SIZE) {
+      std::copy_n(in, std::max<int64_t>(count, 0), padded);
+      in = padded;
+    }
     auto larger = [](Vec a, Vec b) { return at::vec::maximum(a, b); };
     Vec largest(0);
     for (int i = 0; i < SIZE; i += LANES) largest = larger(largest, Vec::loadu(in + i).abs());

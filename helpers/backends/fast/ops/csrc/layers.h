@@ -49,7 +49,9 @@ struct LayerRunner {
   float *x, *product_in, *product_out;
 
   void norm_and_multiply(const float* norm_weight, const Matrix& matrix) const {
-    for_each_row(step.tokens, [&](int64_t row) { rms_norm_row(x + row * dim, norm_weight, dim, eps, product_in + row * dim); });
+    for_each_row(step.tokens, [&](int64_t row) {
+      rms_norm_row(x + row * dim, norm_weight, dim, eps, product_in + row * dim);
+    });
     multiply(matrix, step.tokens, product_in, nullptr, product_out, direct_rows);
   }
 

@@ -18,9 +18,9 @@ template <typename Weight>
 C10_ALWAYS_INLINE Vec widen(const Weight* weights) {
   if constexpr (std::is_same_v<Weight, float>) {
     return Vec::loadu(weights);
-  } else if constexpr (std::is_same_v<Weight, int8_t>) {
+  } else if constexpr (sizeof(Weight) == 1) {
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
-    return at::vec::convert_int8_to_float(at::vec::Vectorized<int8_t>::loadu_one_fourth(weights));
+    return at::vec::convert_int8_to_float(at::vec::Vectorized<Weight>::loadu_one_fourth(weights));
 #else
     float wide[LANES];
     std::copy_n(weights, LANES, wide);

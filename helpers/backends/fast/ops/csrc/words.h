@@ -47,11 +47,10 @@ struct WordProduct : Product {
   };
 
   C10_ALWAYS_INLINE Grid grid_of(int64_t panel, int64_t group, int lane) const {
-    typedef uint8_t Bytes __attribute__((vector_size(LANES)));
     const int64_t index = (panel * groups_per_panel + group) * PANEL + lane;
     const Vec scale = scales ? widen(scales + index) : widen(wide_scales + index);
     if constexpr (IsNf4) return {scale, Vec(0)};
-    else return {scale, to_float(-__builtin_convertvector(read_as<Bytes>(zeros + index), Ints)) * scale};
+    else return {scale, widen(zeros + index).neg() * scale};
   }
 
   C10_ALWAYS_INLINE const int32_t* words_at(int64_t panel, int64_t word) const {
@@ -86,8 +85,8 @@ struct WordProduct : Product {
           if (v * LANES % 16 == 0) prefetch_ahead(address, 1024);
           words[v] = read_as<Ints>(address);
         }
-        const int64_t first = word * fields;
-        accumulate(totals, x + first_row * inputs + first, inputs, std::min(fields, inputs - first), [&](int64_t, int v) {
+        const int64_t first = word * fields, count = std::min(fields, inputs - first);
+        accumulate(totals, x + first_row * inputs + first, inputs, count, [&](int64_t, int v) {
           const Vec weights = lowest_field(words[v], grids[v]);
           words[v] >>= shifts;
           return weights;
