@@ -134,12 +134,12 @@ def test_the_section_runs_without_llama_cpp(subject, monkeypatch):
     monkeypatch.setattr(llama_cpp, "is_installed", lambda: False)
     monkeypatch.setattr(timing, "MAX_NAPS", 0)
     options = ["--model", subject.model, "--device", "cpu", "--quick", "--repeats", "1", "--context", "800", "--json"]
-    options += ["--contender", "fast", "--contender", "fast w8", "--contender", "llama.cpp Q4_0"]
+    options += ["--contender", "fast", "--contender", "fast w4", "--contender", "llama.cpp Q4_0"]
     result = CliRunner().invoke(app, ["bench", "--only", "formats", *options], catch_exceptions=False)
     assert "left out: not installed" in result.stderr
     rows = [row for row in json.loads(result.stdout)["sections"]["formats"] if row["unit"] == "tok/s"]
     quantities = ["1 row", "4 rows", "16 rows", "prefill of 64", "1 row at 100 tokens"]
-    assert [row["quantity"] for row in rows if row["contender"] == "fast w8"] == quantities
+    assert [row["quantity"] for row in rows if row["contender"] == "fast w4"] == quantities
     assert all((row["kl"] < 1e-6) == (row["contender"] == "fast") and row["ops"] == "TorchOps" for row in rows)
     with pytest.raises(UsageError, match="add --contender fast"):
         list(formats.measure(subject, ["transformers"]))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
+from helpers.backends.fast.memory import return_freed_memory
 from helpers.bench import bandwidth, contenders, quality
 from helpers.bench.contenders import LLAMA_CPP, PEERS, Runner
 from helpers.bench.decoding import WEIGHTS
@@ -65,6 +66,7 @@ def _start(subject: Subject, names: Sequence[str]) -> dict[str, Runner]:
             progress(f"  left out: {error}")
     if not ready:
         raise UsageError("No contender can take part in formats; add --contender fast, or leave --contender out.")
+    return_freed_memory()
     return {name: contenders.start(name, subject) for name in ready}
 
 
@@ -89,8 +91,10 @@ def _trials(steps: Steps, runners: Mapping[str, Runner], ids: Sequence[int]) -> 
     """
     trials: dict[tuple[str, str], Trial] = {}
     filled: dict[str, LlamaSession] = {}
-    for name, runner in runners.items():
+    for runner in runners.values():
         runner.forget_prefixes()  # Give back the previous workload's memory.
+    return_freed_memory()
+    for name, runner in runners.items():
         for setting, open_session in runner.sessions.items():
             session = open_session(steps.rows, steps.length)
             if isinstance(session, LlamaSession) and filled.setdefault(setting, session) is not session:

@@ -107,7 +107,7 @@ def test_a_failed_step_is_raised_and_not_timed_as_a_smaller_batch(monkeypatch):
 
 def test_every_slower_path_is_named(monkeypatch):
     monkeypatch.setenv("DECODELAB_OPS", "torch")
-    backend = contenders.build(GPTQ, TINY)
+    backend = contenders.build(DENSE, TINY)
     backend.store.pool.graphs[1, 1] = SimpleNamespace(graph=None)
     assert contenders.what_ran(GPTQ, backend) == "TorchOps with unpacked weights without a CUDA graph"
 

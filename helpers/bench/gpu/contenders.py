@@ -12,7 +12,7 @@ from helpers.bench.gpu.workload import Workload
 from helpers.bench.random_models import random_model
 from helpers.quant.gptq.linear import GptqLinear
 
-DENSE, W8, GPTQ, NF4 = FORMATS = ("16 bits", "w8", "GPTQ", "NF4")
+DENSE, W8, W4, GPTQ, NF4 = FORMATS = ("16 bits", "w8", "w4", "GPTQ", "NF4")
 ON_TORCH_OPS = "16 bits on torch's ops"
 GROUP_SIZE = 128
 TRITON_OPS = "TritonOps"
@@ -23,7 +23,7 @@ def build(contender: str, workload: Workload) -> FastBackend:
     model = random_model(workload.sizes, workload.device, workload.dtype)
     if contender == GPTQ:
         make_gptq(model)
-    quant = {W8: "w8", NF4: "nf4"}.get(contender)
+    quant = {W8: "w8", W4: "w4", NF4: "nf4"}.get(contender)
     with patch.dict(os.environ, {"DECODELAB_OPS": "torch"} if contender == ON_TORCH_OPS else {}):
         return FastBackend.from_transformers(model, workload.device, workload.dtype, quant)
 
@@ -31,7 +31,7 @@ def build(contender: str, workload: Workload) -> FastBackend:
 def what_ran(contender: str, backend: Any) -> str:
     """Name the ops, and each slower path that the decoder has taken in place of a faster one."""
     found = [type(backend.model.ops).__name__]
-    if contender in (W8, GPTQ, NF4) and backend.model.layers[0].qkv.weight.is_floating_point():
+    if contender in FORMATS[1:] and backend.model.layers[0].qkv.weight.is_floating_point():
         found.append("with unpacked weights")
     if any(bucket.graph is None for bucket in backend.store.pool.graphs.values()):
         found.append("without a CUDA graph")
