@@ -140,7 +140,8 @@ def test_the_section_runs_without_llama_cpp(subject, monkeypatch):
     rows = [row for row in json.loads(result.stdout)["sections"]["formats"] if row["unit"] == "tok/s"]
     quantities = ["1 row", "4 rows", "16 rows", "prefill of 64", "1 row at 100 tokens"]
     assert [row["quantity"] for row in rows if row["contender"] == "fast w4"] == quantities
-    assert all((row["kl"] < 1e-6) == (row["contender"] == "fast") and row["ops"] == "TorchOps" for row in rows)
+    assert {(row["contender"], row["kl"] < 1e-6) for row in rows} == {("fast", True), ("fast w4", False)}
+    assert {row["ops"] for row in rows} == {"TorchOps", "RoundingOps"}
     with pytest.raises(UsageError, match="add --contender fast"):
         list(formats.measure(subject, ["transformers"]))
 
