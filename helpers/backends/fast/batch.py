@@ -109,7 +109,7 @@ def make_batch(chunks: Sequence[Chunk], num_blocks: int | None = None) -> Batch:
         logits_indices += indices[len(indices) - chunk.num_logits :]
     logits_indices = logits_indices or [0]  # A compiled step takes no empty tensor.
     fields = (*zip(*per_token, strict=True), grid, tables, logits_indices)
-    return Batch(*(torch.tensor(field, dtype=torch.int64, device="cpu") for field in fields))
+    return Batch(*(torch.from_numpy(np.asarray(field, dtype=np.int64)) for field in fields))
 
 
 def longest_table(chunks: Sequence[Chunk]) -> int:

@@ -1,8 +1,8 @@
 """Shortcuts through the layers. Each gives the same result as `Model.run_layers`, which is the definition."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import cast
+from typing import Any
 
 from torch import Tensor
 
@@ -48,25 +48,28 @@ class NativeModel(Model):
     """For the native ops: all of `run_layers` is one call into C++ (`ops/csrc/layers.h`).
 
     Each matrix product fills the processor's caches with weights, so any code between two products runs slowly.
-    Even one call from Python for each layer takes a tenth as long as the layer's 8-bit products.
+    Even a dozen small torch ops take a tenth of a millisecond there, so looking up embeddings is one call too.
     """
+
+    ops: NativeOps
+
+    def look_up(self, tokens: Tensor) -> Hidden:
+        table = self.embedding
+        return self.ops.embed(tokens, _matrix_tensors(table), _matrix_sizes(table), self.config.dim)
 
     def run_layers(
         self, x: Hidden, pools: Sequence[LayerPool], batch: Batch, rotations: Mapping[str, Rotation]
     ) -> Hidden:
-        if self._arguments is None:
+        if self._run_all is None:
             return super().run_layers(x, pools, batch, rotations)
-        config = self.config
-        return cast(NativeOps, self.ops).fused_layers(
-            *(x, *self._arguments, config.norm_eps, config.activation != "silu", config.attention_scale),
-            [rotations[name].cos for name in config.rope_scales],
-            [rotations[name].sin for name in config.rope_scales],
-            *(pools, batch.positions, batch.slots, batch.sequences, batch.tables, DIRECT_ROWS),
-        )
+        cos = [rotations[name].cos for name in self.config.rope_scales]
+        sin = [rotations[name].sin for name in self.config.rope_scales]
+        return self._run_all(x, cos, sin, pools, batch.positions, batch.slots, batch.sequences, batch.tables, DIRECT_ROWS)
 
     @cached_property
-    def _arguments(self) -> tuple[list[Tensor | None], list[int]] | None:
-        """Every layer's tensors and sizes, in the order of `layers.h`. None if a matrix is stored in several parts."""
+    def _run_all(self) -> Callable[..., Hidden] | None:
+        """List every layer's tensors and sizes in the order of `layer.h`, unless a matrix is stored in parts."""
+        config = self.config
         tensors: list[Tensor | None] = []
         sizes: list[int] = []
         for layer in self.layers:
@@ -74,11 +77,20 @@ class NativeModel(Model):
                 if isinstance(linear, SplitLinear):
                     return None
                 tensors += _matrix_tensors(linear)
-                sizes += [linear.outputs, linear.bits, linear.group_size]
+                sizes += _matrix_sizes(linear)
             tensors += [layer.attention_norm, layer.q_norm, layer.k_norm, layer.attention_out_norm]
             tensors += [layer.mlp_norm, layer.mlp_out_norm]
-            sizes += [layer.window, list(self.config.rope_scales).index(layer.rope) if layer.rope else -1]
-        return tensors, sizes
+            rope_index = list(config.rope_scales).index(layer.rope) if layer.rope else -1
+            sizes += [config.dim, config.num_heads, config.head_dim, layer.window, rope_index]
+        return self.ops.bind_layers(tensors, sizes, config.norm_eps, config.activation != "silu", config.attention_scale)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the model must not run on this model's weights."""
+        return {name: value for name, value in vars(self).items() if name != "_run_all"}
+
+
+def _matrix_sizes(linear: Linear) -> list[int]:
+    return [linear.outputs, linear.bits, linear.group_size]
 
 
 def _matrix_tensors(linear: Linear) -> MatrixTensors:

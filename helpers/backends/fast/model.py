@@ -81,7 +81,7 @@ class Model:
         rotations = {name: self.rotation(name, batch) for name in self.config.rope_scales}
         x = self.embed(batch.tokens)
         x = self.run_layers(x, pools, batch, rotations)
-        x = self.ops.rms_norm(x[batch.logits_indices], self.final_norm, self.config.norm_eps)
+        x = self.ops.rms_norm(x.index_select(0, batch.logits_indices), self.final_norm, self.config.norm_eps)
         logits = self.head(x).float()
         if cap := self.config.logit_softcap:
             logits = cap * torch.tanh(logits / cap)
@@ -96,10 +96,17 @@ class Model:
         return x
 
     def embed(self, tokens: Int[Tensor, " token"]) -> Hidden:
-        return self.embedding.rows(tokens).to(self.dtype) * self.config.embedding_scale
+        return scaled(self.look_up(tokens), self.config.embedding_scale)
+
+    def look_up(self, tokens: Int[Tensor, " token"]) -> Hidden:
+        return self.embedding.rows(tokens).to(self.dtype)
 
     def rotation(self, name: str, batch: Batch) -> Rotation:
-        frequencies = self.weights[f"rope.{name}"][batch.is_long]
+        frequencies = self.weights[f"rope.{name}"].index_select(0, batch.is_long)
         angles = batch.positions[:, None] * frequencies
         scale = self.config.rope_scales[name]
-        return Rotation(angles.cos() * scale, angles.sin() * scale)
+        return Rotation(scaled(angles.cos(), scale), scaled(angles.sin(), scale))
+
+
+def scaled(x: Tensor, scale: float) -> Tensor:
+    return x if scale == 1 else x * scale

@@ -4,7 +4,8 @@ Decoding reads every weight once for each token, so the bytes of the weights set
 would need the weights converted to fp32 first, and are slow for a single row even then.
 """
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,7 +52,14 @@ class NativeOps(TorchOps):
         self._linear = ops.linear.default
         self._attention = ops.attention.default
         self._rms_norm = ops.rms_norm.default
-        self.fused_layers = ops.layers.default
+        self._layers = ops.layers.default
+        self.embed = ops.embed.default
+
+    def bind_layers(self, *arguments: Any) -> Callable[..., Tensor]:
+        """Return `Layers::run` of `csrc/layers.h`, for the layers that the arguments describe."""
+        if torch.compiler.is_compiling():
+            return partial(self._layers, *arguments)
+        return getattr(torch.classes, self.library.stem).Layers(*arguments).run
 
     def rms_norm(self, x: Tensor, norm_weight: Tensor, eps: float) -> Tensor:
         if x.ndim != 2:
@@ -111,4 +119,7 @@ def _register_output_shapes(namespace: str) -> None:
     """torch.export runs a step on tensors that have no values, so it needs each op's output shape from Python."""
     torch.library.register_fake(f"{namespace}::linear", lambda x, _, sizes, *rest: x.new_empty(x.shape[0], sizes[0]))
     torch.library.register_fake(f"{namespace}::rms_norm", lambda x, *_: torch.empty_like(x))
-    torch.library.register_fake(f"{namespace}::layers", lambda x, *_: torch.empty_like(x))
+    torch.library.register_fake(f"{namespace}::layers", lambda *arguments: torch.empty_like(arguments[5]))
+    torch.library.register_fake(
+        f"{namespace}::embed", lambda ids, _, sizes, dim: ids.new_empty(ids.shape[0], dim, dtype=torch.float32)
+    )

@@ -47,25 +47,36 @@ struct History {
   // Rows of the tile are query heads that share these keys. `scores` is [Heads, span], indexed by position.
   template <int Heads>
   C10_NOINLINE void attend(const float* queries, float scale, float* scores, int64_t span, float* out) const {
-    for (int64_t block = begin / BLOCK; block * BLOCK < end; block++) {
-      const int64_t offset = table[block] * BLOCK * head_dim;
-      Vec sums[Heads][BLOCK_VECS];
-      for_each_sum<Heads, BLOCK_VECS>([&](int head, int v) { sums[head][v] = Vec(0); });
-      accumulate(sums, queries, head_dim, head_dim, [&](int64_t k, int v) {
-        if (v == 0) prefetch_ahead(keys + offset + k * BLOCK);
-        return Vec::loadu(keys + offset + k * BLOCK + v * LANES);
-      });
-      for_each_sum<Heads, BLOCK_VECS>(
-          [&](int head, int v) { sums[head][v].store(scores + head * span + block * BLOCK + v * LANES); });
-    }
+    constexpr int WIDE = Heads <= 4 && LANES == 16 ? 4 : PANEL_VECS;  // As many vectors as the registers allow.
+    constexpr int WIDE_BLOCKS = WIDE / BLOCK_VECS;
+    int64_t block = begin / BLOCK;
+    for (; (block + WIDE_BLOCKS - 1) * BLOCK < end; block += WIDE_BLOCKS)
+      score<Heads, WIDE_BLOCKS>(queries, block, scores, span);
+    for (; block * BLOCK < end; block++) score<Heads, 1>(queries, block, scores, span);
     for (int head = 0; head < Heads; head++) softmax(scores + head * span + begin, end - begin, scale);
 
-    constexpr int WIDE = Heads <= 4 && LANES == 16 ? 4 : PANEL_VECS;  // As wide as the registers allow.
     int64_t column = 0;
     for (; column + WIDE * LANES <= head_dim; column += WIDE * LANES)
       mix<Heads, WIDE>(scores, span, column, LANES, out);
     for (; column < head_dim; column += LANES)
       mix<Heads, 1>(scores, span, column, std::min<int64_t>(LANES, head_dim - column), out);
+  }
+
+  // The scores of several blocks. With one block's few sums, each multiply-add would wait for the one before it.
+  template <int Heads, int Blocks>
+  C10_ALWAYS_INLINE void score(const float* queries, int64_t first_block, float* scores, int64_t span) const {
+    constexpr int Vecs = Blocks * BLOCK_VECS;
+    const float* blocks[Blocks];
+    UNROLLED for (int i = 0; i < Blocks; i++) blocks[i] = keys + table[first_block + i] * BLOCK * head_dim;
+    Vec sums[Heads][Vecs];
+    for_each_sum<Heads, Vecs>([&](int head, int v) { sums[head][v] = Vec(0); });
+    accumulate(sums, queries, head_dim, head_dim, [&](int64_t k, int v) {
+      const float* strip = blocks[v / BLOCK_VECS] + k * BLOCK;
+      if (v % BLOCK_VECS == 0) prefetch_ahead(strip, 512);
+      return Vec::loadu(strip + v % BLOCK_VECS * LANES);
+    });
+    for_each_sum<Heads, Vecs>(
+        [&](int head, int v) { sums[head][v].store(scores + head * span + first_block * BLOCK + v * LANES); });
   }
 
   // Some columns of the values' weighted sum.
@@ -115,7 +126,8 @@ struct Step {
 };
 
 inline void transform_and_attend(const HeadTransform& for_queries, const HeadTransform& for_keys, const Step& step,
-                                 const float* qkv, int64_t heads, float* pool, int64_t window, float scale, float* out) {
+                                 const float* qkv, int64_t heads, float* pool, int64_t window, float scale,
+                                 float* out) {
   const int64_t tokens = step.tokens, kv_heads = step.kv_heads, head_dim = step.head_dim;
   const int64_t group = heads / kv_heads, span = step.blocks * BLOCK;
   auto head_of = [&](int64_t token, int64_t head) { return qkv + (token * (heads + 2 * kv_heads) + head) * head_dim; };

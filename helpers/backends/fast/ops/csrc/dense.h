@@ -26,10 +26,12 @@ struct DenseProduct : Product {
   template <int Rows, int Panels>
   C10_NOINLINE void tile(int64_t first_row, int64_t first_panel) const {
     constexpr int Vecs = Panels * PANEL_VECS;
+    const Weight* panels[Panels];
+    UNROLLED for (int panel = 0; panel < Panels; panel++) panels[panel] = weights_at(first_panel + panel, 0);
     auto add = [&](Vec (&sums)[Rows][Vecs], int64_t first, int64_t count) {
       for_each_sum<Rows, Vecs>([&](int row, int v) { sums[row][v] = Vec(0); });
       accumulate(sums, x + first_row * inputs + first, inputs, count, [&](int64_t k, int v) {
-        const Weight* strip = weights_at(first_panel + v / PANEL_VECS, first + k);
+        const Weight* strip = panels[v / PANEL_VECS] + (first + k) * PANEL;
         const int part = v % PANEL_VECS;
         if (part * LANES * sizeof(Weight) % 64 == 0) prefetch_ahead(strip + part * LANES, Panels > 1 ? 512 : 2048);
         if constexpr (ALTERNATE) return widen_alternate(strip + part / 2 * 2 * LANES, part % 2);

@@ -13,13 +13,16 @@ struct RoundedGroup {
   int32_t start;  // See first_sum.
 
   // `count` is below SIZE only in the padding at the end of a row.
-  void round(const float* in, int64_t count) {
-    float padded[SIZE] = {};
+  C10_ALWAYS_INLINE void round(const float* in, int64_t count) {
+    float padded[SIZE];
     if (count < SIZE) {
-      std::copy_n(in, std::max<int64_t>(count, 0), padded);
+      for (int i = 0; i < SIZE; i++) padded[i] = i < count ? in[i] : 0;
       in = padded;
     }
-    auto larger = [](Vec a, Vec b) { return at::vec::maximum(a, b); };
+    // The bits of magnitudes are in the same order as the magnitudes, and NaN's come last.
+    auto larger = [](Vec a, Vec b) {
+      return at::vec::cast<float>(at::vec::maximum(at::vec::cast<int32_t>(a), at::vec::cast<int32_t>(b)));
+    };
     Vec largest(0);
     for (int i = 0; i < SIZE; i += LANES) largest = larger(largest, Vec::loadu(in + i).abs());
     scale = std::max(at::vec::vec_reduce_all<float>(larger, largest) / 127, 1e-30f);
@@ -35,7 +38,7 @@ struct RoundedGroup {
     }
     start = std::isfinite(scale) ? first_sum<Bits>(at::vec::vec_reduce_all<float>(std::plus<Vec>(), sum)) : 0;
     // The low halves of a word's bytes are its even 4-bit fields, and the high halves its odd ones.
-    _Pragma("GCC unroll 32") for (int i = 0; i < SIZE; i++)
+    UNROLLED for (int i = 0; i < SIZE; i++)
       levels[Bits == 4 ? i / 8 * 8 + i % 2 * 4 + i % 8 / 2 : i] = in_order[i];
   }
 };

@@ -95,12 +95,10 @@ inline void multiply(const Matrix& matrix, int64_t rows, const float* x, const f
   }
 }
 
-inline at::Tensor linear(const at::Tensor& x, const OptionalTensors& list, at::IntArrayRef sizes,
+inline at::Tensor linear(const at::Tensor& x, const OptionalTensors& tensors, at::IntArrayRef sizes,
                          int64_t direct_rows) {
-  const std::vector<OptionalTensor> tensors = list.vec();
-  TORCH_CHECK(tensors.size() == NUM_MATRIX_TENSORS && sizes.size() == NUM_MATRIX_SIZES, "not a matrix's arguments");
   const float* in = checked_data<float>(x, {x.size(0), x.size(1)}, "x");
-  const Matrix matrix = checked_matrix(tensors.data(), sizes.data(), x.size(1));
+  const Matrix matrix = checked_matrix(tensors, sizes, x.size(1));
   const at::Tensor y = at::empty({x.size(0), matrix.outputs}, x.options());
   multiply(matrix, x.size(0), in, nullptr, y.data_ptr<float>(), direct_rows);
   return y;

@@ -62,6 +62,11 @@ inline Matrix checked_matrix(const OptionalTensor* tensors, const int64_t* sizes
   return matrix;
 }
 
+inline Matrix checked_matrix(const OptionalTensors& tensors, at::IntArrayRef sizes, int64_t inputs) {
+  TORCH_CHECK(tensors.size() == NUM_MATRIX_TENSORS && sizes.size() == NUM_MATRIX_SIZES, "not a matrix's arguments");
+  return checked_matrix(tensors.vec().data(), sizes.data(), inputs);
+}
+
 // One product: y = x times the matrix, plus the bias, plus `residual`. The residual may be y itself.
 struct Product : Matrix {
   int64_t rows;
@@ -78,9 +83,9 @@ struct Product : Matrix {
   }
 
   // `totals` is a tile of sums, as [row, vector of outputs].
-  C10_NOINLINE void finish_tile(const Vec* totals, int height, int width, int64_t first_row, int64_t first_panel) const {
+  C10_NOINLINE void finish_tile(const Vec* totals, int height, int width, int64_t first_row, int64_t panel) const {
     for (int row = 0; row < height; row++)
-      for (int v = 0; v < width; v++) finish(totals[row * width + v], first_row + row, first_panel * PANEL + v * LANES);
+      for (int v = 0; v < width; v++) finish(totals[row * width + v], first_row + row, panel * PANEL + v * LANES);
   }
 
   template <int Rows, int Vecs>

@@ -42,7 +42,7 @@ C10_ALWAYS_INLINE Vec widen_alternate(const at::BFloat16* weights, bool odd) {
 }
 
 // A tile of sums. Loops over one are unrolled, which lets the compiler give each sum a register.
-#define UNROLLED _Pragma("GCC unroll 16")
+#define UNROLLED _Pragma("GCC unroll 32")
 template <int Rows, int Vecs, typename F>
 C10_ALWAYS_INLINE void for_each_sum(const F& f) {
   UNROLLED for (int row = 0; row < Rows; row++) UNROLLED for (int v = 0; v < Vecs; v++) f(row, v);
