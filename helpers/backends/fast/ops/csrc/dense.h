@@ -24,7 +24,7 @@ struct DenseProduct : Product {
 
   // The outputs of `Panels` neighbouring panels, for `Rows` rows. Each panel has PANEL_VECS of a row's sums.
   template <int Rows, int Panels>
-  C10_NOINLINE void tile(int64_t first_row, int64_t first_panel) const {
+  C10_NOINLINE void tile(int64_t first_row, int64_t first_panel, Prefetcher prefetcher) const {
     constexpr int Vecs = Panels * PANEL_VECS;
     const Weight* panels[Panels];
     UNROLLED for (int panel = 0; panel < Panels; panel++) panels[panel] = weights_at(first_panel + panel, 0);
@@ -33,7 +33,8 @@ struct DenseProduct : Product {
       accumulate(sums, x + first_row * inputs + first, inputs, count, [&](int64_t k, int v) {
         const Weight* strip = panels[v / PANEL_VECS] + (first + k) * PANEL;
         const int part = v % PANEL_VECS;
-        if (part * LANES * sizeof(Weight) % 64 == 0) prefetch_ahead(strip + part * LANES, Panels > 1 ? 512 : 2048);
+        if (part * LANES * sizeof(Weight) % 64 == 0)
+          prefetcher.passing<Panels, std::min<int>(64, PANEL * sizeof(Weight))>(strip + part * LANES);
         if constexpr (ALTERNATE) return widen_alternate(strip + part / 2 * 2 * LANES, part % 2);
         else return widen(strip + part * LANES);
       });

@@ -62,7 +62,7 @@ struct IntegerProduct : Product {
   }
 
   template <int Rows, int Panels>
-  C10_NOINLINE void tile(int64_t first_row, int64_t first_panel) const {
+  C10_NOINLINE void tile(int64_t first_row, int64_t first_panel, Prefetcher prefetcher) const {
     constexpr int Vecs = Panels * PANEL_VECS;
     Vec totals[Rows][Vecs];
     for_each_sum<Rows, Vecs>([&](int row, int v) { totals[row][v] = Vec(0); });
@@ -76,7 +76,7 @@ struct IntegerProduct : Product {
         UNROLLED for (int v = 0; v < Vecs; v++) {
           const int32_t* strip = static_cast<const int32_t*>(weight) + (index(v) * Group::WORDS + word) * PANEL;
           const int32_t* address = strip + v % PANEL_VECS * LANES;
-          if (v * LANES % 16 == 0) prefetch_ahead(address, Panels > 1 ? 512 : 2048);
+          if (v * LANES % 16 == 0) prefetcher.passing<Panels>(address);
           const Ints words = read_as<Ints>(address);
           UNROLLED for (int part = 0; part < PARTS; part++) {
             const Ints weights = Bits == 4 ? (words >> 4 * part) & 0x0f0f0f0f : words;

@@ -7,6 +7,9 @@
 
 using Tensors = std::vector<at::Tensor>;
 
+// torch finds a class by its C++ name, and a package's build may be loaded beside this one.
+inline namespace NAMESPACE {
+
 // A model's layers. Passing and checking their hundreds of tensors takes 0.3 ms, so a model does that only once.
 struct Layers : torch::CustomClassHolder {
   std::vector<OptionalTensor> tensors;  // They keep the weights alive.
@@ -59,6 +62,8 @@ struct Layers : torch::CustomClassHolder {
     return stream;
   }
 };
+
+}  // namespace NAMESPACE
 
 // For an exported step, which can pass only tensors and numbers.
 inline at::Tensor layers(const OptionalTensors& tensors, at::IntArrayRef sizes, double eps, bool gelu, double scale,

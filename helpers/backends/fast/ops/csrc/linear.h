@@ -11,22 +11,34 @@
 
 constexpr int CACHED_ROWS = 64;  // Rows of activations that stay in the cache while the panels go by.
 
-// A single row reads several panels side by side, because a core gets more bandwidth from several streams than from
+// The tiles of one panel, for `count` rows. Only the first tile would wait for memory. So each tile fetches its share
+// of the next panel, which keeps the memory busy during all of the arithmetic.
+template <typename Format>
+void run_tiles_of_rows(const Format& product, int64_t panel, int64_t first_row, int64_t count) {
+  const int64_t num_tiles = at::divup(count, Format::TILE_ROWS), panel_bytes = product.panel_bytes();
+  const char* next = product.start_of(panel) + (num_tiles > 1 ? panel_bytes : 2048);
+  for_each_tile<Format::TILE_ROWS>(count, [&](int64_t row, auto height) {
+    product.template tile<decltype(height)::value, 1>(first_row + row, panel, {next, at::divup(64, num_tiles)});
+    next += panel_bytes / num_tiles;
+  });
+}
+
+// One or two rows read several panels side by side, because a core gets more bandwidth from several streams than from
 // one. TILE_PANELS and TILE_ROWS are as many as keep their sums in registers.
 template <typename Format>
 void run_in_tiles(const Format& product) {
   at::parallel_for(0, product.num_panels(), 1, [&](int64_t begin, int64_t end) {
     if (product.rows == 1)
       return for_each_tile<Format::TILE_PANELS>(end - begin, [&](int64_t panel, auto width) {
-        product.template tile<1, decltype(width)::value>(0, begin + panel);
+        const Prefetcher if_alone{product.start_of(begin + panel) + 2048, 64};
+        product.template tile<1, decltype(width)::value>(0, begin + panel, if_alone);
       });
-    for (int64_t first = 0; first < product.rows; first += CACHED_ROWS) {
-      const int64_t rows = std::min<int64_t>(CACHED_ROWS, product.rows - first);
+    constexpr int HALF = Format::TILE_PANELS / 2;
+    if constexpr (HALF > 1)
+      for (; product.rows == 2 && begin + HALF <= end; begin += HALF) product.template tile<2, HALF>(0, begin, {});
+    for (int64_t first = 0; first < product.rows; first += CACHED_ROWS)
       for (int64_t panel = begin; panel < end; panel++)
-        for_each_tile<Format::TILE_ROWS>(rows, [&](int64_t row, auto height) {
-          product.template tile<decltype(height)::value, 1>(first + row, panel);
-        });
-    }
+        run_tiles_of_rows(product, panel, first, std::min<int64_t>(CACHED_ROWS, product.rows - first));
   });
 }
 

@@ -28,6 +28,8 @@ struct Matrix {
 
   int64_t num_panels() const { return at::divup(outputs, PANEL); }
   int64_t num_groups() const { return at::divup(inputs, group_size); }
+  int64_t panel_bytes() const { return (dtype == at::kInt ? num_words() : inputs) * PANEL * at::elementSize(dtype); }
+  const char* start_of(int64_t panel) const { return static_cast<const char*>(weight) + panel * panel_bytes(); }
   bool rounds_activations() const { return dtype == at::kInt && !zeros && !levels; }
   int64_t num_words() const { return at::divup((rounds_activations() ? num_groups() * GROUP : inputs) * bits, 32); }
 };

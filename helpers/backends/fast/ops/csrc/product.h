@@ -83,3 +83,16 @@ C10_ALWAYS_INLINE void for_each_tile(int64_t count, const F& f) {
 C10_ALWAYS_INLINE void prefetch_ahead(const void* address, int bytes = 2048) {
   __builtin_prefetch(static_cast<const char*>(address) + bytes);
 }
+
+// Asks for weights ahead of a tile, which calls `passing` for each `Bytes` bytes that it reads.
+struct Prefetcher {
+  const char* next = nullptr;  // These two are for a tile of one panel. See `run_tiles_of_rows`.
+  int64_t step = 0;            // How far `next` moves for each 64 bytes.
+
+  template <int Panels, int Bytes = 64>
+  C10_ALWAYS_INLINE void passing(const void* address) {
+    if constexpr (Panels > 1) return prefetch_ahead(address, 512);
+    __builtin_prefetch(next, 0, 2);  // Into the L2 cache.
+    next += (step * Bytes + 63) / 64;
+  }
+};

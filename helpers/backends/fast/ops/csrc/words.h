@@ -68,7 +68,7 @@ struct WordProduct : Product {
   }
 
   template <int Rows, int Panels>
-  C10_NOINLINE void tile(int64_t first_row, int64_t first_panel) const {
+  C10_NOINLINE void tile(int64_t first_row, int64_t first_panel, Prefetcher prefetcher) const {
     constexpr int Vecs = Panels * PANEL_VECS;
     const int64_t fields = 32 / bits, words_per_group = group_size / fields;
     const Ints shifts = Ints{} + static_cast<int>(bits);
@@ -82,7 +82,7 @@ struct WordProduct : Product {
         Ints words[Vecs];
         UNROLLED for (int v = 0; v < Vecs; v++) {
           const int32_t* address = words_at(first_panel + v / PANEL_VECS, word) + v % PANEL_VECS * LANES;
-          if (v * LANES % 16 == 0) prefetch_ahead(address, 1024);
+          if (v * LANES % 16 == 0) prefetcher.passing<Panels>(address);
           words[v] = read_as<Ints>(address);
         }
         const int64_t first = word * fields, count = std::min(fields, inputs - first);
