@@ -12,7 +12,7 @@ typedef float Floats __attribute__((vector_size(4 * LANES)));
 template <typename To>
 C10_ALWAYS_INLINE To read_as(const void* address) {
   To value;
-  std::memcpy(&value, address, sizeof value);
+  std::memcpy(static_cast<void*>(&value), address, sizeof value);
   return value;
 }
 
@@ -36,62 +36,71 @@ C10_ALWAYS_INLINE Vec look_up(const float* table, Ints codes) {
 #endif
 }
 
-// TorchOps.gptq_linear and nf4_linear. Each weight becomes its exact fp32 value in a register.
+// TorchOps.gptq_linear and nf4_linear, with fp32 activations. One multiplication by the scale serves a group's sum.
 template <bool IsNf4>
 struct WordProduct : Product {
   static constexpr int TILE_ROWS = MAX_ROWS, TILE_PANELS = LANES == 16 ? 4 : 1;
+  // With these bits above a small integer, the result is the fp32 number 2^23 + integer. That saves a conversion.
+  static constexpr int32_t BITS_OF_2_TO_THE_23 = 0x4b000000;
   const int64_t words_per_panel = num_words(), groups_per_panel = num_groups();
-
-  struct Grid {
-    Vec scale, offset;  // The weight is level * scale + offset.
-  };
-
-  C10_ALWAYS_INLINE Grid grid_of(int64_t panel, int64_t group, int lane) const {
-    const int64_t index = (panel * groups_per_panel + group) * PANEL + lane;
-    const Vec scale = scales ? widen(scales + index) : widen(wide_scales + index);
-    if constexpr (IsNf4) return {scale, Vec(0)};
-    else return {scale, widen(zeros + index).neg() * scale};
-  }
+  const Ints shifts = Ints{} + static_cast<int>(bits), masks = ((Ints{} + 1) << shifts) - 1;
 
   C10_ALWAYS_INLINE const int32_t* words_at(int64_t panel, int64_t word) const {
     return static_cast<const int32_t*>(weight) + (panel * words_per_panel + word) * PANEL;
   }
 
-  C10_ALWAYS_INLINE Vec lowest_field(Ints words, const Grid& grid) const {
-    if constexpr (IsNf4) return look_up(levels, words) * grid.scale;
-    else return at::vec::fmadd(to_float(words & ((1 << bits) - 1)), grid.scale, grid.offset);
+  C10_ALWAYS_INLINE Vec scale_at(int64_t panel, int64_t group, int lane) const {
+    const int64_t index = (panel * groups_per_panel + group) * PANEL + lane;
+    return scales ? widen(scales + index) : widen(wide_scales + index);
+  }
+
+  // The zero point plus 2^23.
+  C10_ALWAYS_INLINE Vec zero_at(int64_t panel, int64_t group, int lane) const {
+    return IsNf4 ? Vec(0) : widen(zeros + (panel * groups_per_panel + group) * PANEL + lane) + Vec(1 << 23);
+  }
+
+  // The weight in each word's lowest field, divided by its scale.
+  C10_ALWAYS_INLINE Vec lowest_field(Ints words, Vec zero) const {
+    if constexpr (IsNf4) return look_up(levels, words);
+    const Ints level = (words & masks) | BITS_OF_2_TO_THE_23;
+    return read_as<Vec>(&level) - zero;
   }
 
   Vec dequantized(int64_t panel, int64_t input, int lane) const {
-    const Ints words = read_as<Ints>(words_at(panel, input * bits / 32) + lane);
-    return lowest_field(words >> static_cast<int>(input * bits % 32), grid_of(panel, input / group_size, lane));
+    const Ints words = read_as<Ints>(words_at(panel, input * bits / 32) + lane) >> static_cast<int>(input * bits % 32);
+    const int64_t group = input / group_size;
+    return lowest_field(words, zero_at(panel, group, lane)) * scale_at(panel, group, lane);
   }
 
   template <int Rows, int Panels>
   C10_NOINLINE void tile(int64_t first_row, int64_t first_panel, Prefetcher prefetcher) const {
     constexpr int Vecs = Panels * PANEL_VECS;
     const int64_t fields = 32 / bits, words_per_group = group_size / fields;
-    const Ints shifts = Ints{} + static_cast<int>(bits);
+    auto panel_of = [=](int v) { return first_panel + v / PANEL_VECS; };
+    auto lane_of = [](int v) { return v % PANEL_VECS * LANES; };
     Vec totals[Rows][Vecs];
     for_each_sum<Rows, Vecs>([&](int row, int v) { totals[row][v] = Vec(0); });
     for (int64_t group = 0, word = 0; group < groups_per_panel; group++) {
-      Grid grids[Vecs];
-      UNROLLED for (int v = 0; v < Vecs; v++)
-        grids[v] = grid_of(first_panel + v / PANEL_VECS, group, v % PANEL_VECS * LANES);
+      Vec sums[Rows][Vecs], zero[Vecs];
+      for_each_sum<Rows, Vecs>([&](int row, int v) { sums[row][v] = Vec(0); });
+      UNROLLED for (int v = 0; v < Vecs; v++) zero[v] = zero_at(panel_of(v), group, lane_of(v));
       for (const int64_t end = std::min(word + words_per_group, words_per_panel); word < end; word++) {
         Ints words[Vecs];
         UNROLLED for (int v = 0; v < Vecs; v++) {
-          const int32_t* address = words_at(first_panel + v / PANEL_VECS, word) + v % PANEL_VECS * LANES;
+          const int32_t* address = words_at(panel_of(v), word) + lane_of(v);
           if (v * LANES % 16 == 0) prefetcher.passing<Panels>(address);
           words[v] = read_as<Ints>(address);
         }
         const int64_t first = word * fields, count = std::min(fields, inputs - first);
-        accumulate(totals, x + first_row * inputs + first, inputs, count, [&](int64_t, int v) {
-          const Vec weights = lowest_field(words[v], grids[v]);
+        accumulate(sums, x + first_row * inputs + first, inputs, count, [&](int64_t, int v) {
+          const Vec weights = lowest_field(words[v], zero[v]);
           words[v] >>= shifts;
           return weights;
         });
       }
+      for_each_sum<Rows, Vecs>([&](int row, int v) {
+        totals[row][v] = at::vec::fmadd(sums[row][v], scale_at(panel_of(v), group, lane_of(v)), totals[row][v]);
+      });
     }
     finish_tile(totals, first_row, first_panel);
   }
