@@ -78,7 +78,7 @@ def test_quiet_ends_with_the_load_and_spares_downloads(caplog):
         ({"quant": "w8"}, "add fast=True"),
         ({"quant": "int8", "fast": True}, "quant='w8'"),
         ({"quant": "int8", "fast": True}, "quant='w8'"),
-        ({"quant": "gptq"}, "a GPTQ checkpoint needs no quant"),
+        ({"quant": "gptq"}, "already quantized needs no quant"),
         ({"quant": 4}, "pass 'nf4'"),
         ({"dtype": "int8"}, "pass float32"),
         ({"device": "tpu"}, "use one of"),

@@ -11,7 +11,8 @@ def mean_kl(reference: Float[Tensor, "*token vocab"], logits: Float[Tensor, "*to
     """KL(reference || model) between next-token distributions, in nats, averaged over tokens. 0 means no damage."""
     expected, actual = reference.float().log_softmax(dim=-1), logits.float().log_softmax(dim=-1)
     terms = expected.exp() * (expected - actual)
-    return terms.masked_fill(expected.isneginf(), 0).sum(dim=-1).mean().item()
+    kl = terms.masked_fill(expected.isneginf(), 0).sum(dim=-1).mean()
+    return kl.clamp(min=0).item()  # For equal distributions, rounding can leave the sum just below 0.
 
 
 def relative_error(reference: Float[Tensor, "*shape"], actual: Float[Tensor, "*shape"]) -> float:

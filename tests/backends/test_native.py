@@ -141,6 +141,17 @@ def test_the_fused_layer_equals_the_definition_in_w8_and_on_a_long_prompt(name, 
     torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
 
 
+@slow
+@pytest.mark.parametrize("quant", [None, "w8", "w8a8", "w4"])
+@pytest.mark.parametrize("stored", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_embeddings_are_looked_up_as_the_definition_does(quant, stored, is_tied):
+    model = fast(variant("odd", hidden_size=72, tie_word_embeddings=is_tied).to(stored), quant).model
+    tokens = torch.arange(50).flip(0)
+    assert isinstance(model, NativeModel)
+    assert torch.equal(model.look_up(tokens), Model.look_up(model, tokens))
+
+
 @pytest.mark.parametrize("damage", [lambda data: data[:5], lambda data: bytes(len(data))])
 def test_a_damaged_build_is_made_again(first_use, monkeypatch, damage):
     def compiler(command, **_):
@@ -170,6 +181,15 @@ def test_processes_that_start_together_build_once(tmp_path):
     outputs = "".join(process.communicate()[0] for process in processes)
     assert [process.returncode for process in processes] == [0, 0], outputs
     assert outputs.count("Compiling decodelab's") == 1
+
+    # A package brings its own build, which must run beside this machine's.
+    [lower_build], model = tmp_path.glob("*.so"), variant("llama2")
+    for library in (build.build_library(), lower_build):
+        backend = fast(model)
+        backend.step = NativeModel(
+            backend.model.config, backend.model.weights, native.NativeOps(library), torch.float32
+        )
+        assert_rows_come_and_go(backend, model)
 
 
 @slow

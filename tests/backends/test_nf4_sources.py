@@ -9,6 +9,7 @@ from helpers.backends.fast import sources
 from helpers.backends.fast.stored import FileTensor
 from helpers.loading.checkpoint import Checkpoint
 from helpers.quant import bnb
+from helpers.quant.bnb_tensor import Nf4Tensor
 from helpers.quant.dense import dequantize_model
 from tests.backends.support import assert_logits, fast, random_tokens
 from tests.quant.support import editing
@@ -69,7 +70,7 @@ def test_unquantized_tensors_keep_their_dtype(as_bin, tmp_path):
         torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
     tensors = tensors_of(tmp_path)
     assert tensors["model.embed_tokens.weight"].dtype == torch.bfloat16
-    assert isinstance(tensors[f"{DOWN}.weight"], bnb.Nf4Tensor)
+    assert isinstance(tensors[f"{DOWN}.weight"], Nf4Tensor)
 
 
 @pytest.mark.parametrize("double", [True, False])

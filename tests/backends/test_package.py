@@ -246,6 +246,9 @@ def test_a_package_keeps_its_weights_packed(tmp_path, source, quant):
     caches = package.new_cache(), eager.new_cache()
     for feeds in ({0: random_tokens(20)}, {0: [3], 1: [4, 5]}):
         assert relative_error(eager.forward(caches[1], feeds), package.forward(caches[0], feeds)) < 5e-3
+    alone = package.forward(package.new_cache(), {0: [3, 4, 5]})
+    among_others = package.forward(package.new_cache(), {1: random_tokens(21, seed=1), 0: [3, 4, 5]})
+    assert torch.equal(among_others[-1:], alone)
 
 
 @slow

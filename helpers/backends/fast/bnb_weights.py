@@ -14,6 +14,7 @@ from helpers.loading.checkpoint import Checkpoint
 from helpers.loading.failures import explaining_failures
 from helpers.loading.tensors import refuse_missing_tensors
 from helpers.quant import bnb
+from helpers.quant.bnb_tensor import BLOCK_SIZE, Nf4Tensor
 
 STATE_PARTS = ("absmax", "quant_map", "quant_state.bitsandbytes__nf4")
 NESTED_PARTS = ("nested_absmax", "nested_quant_map")
@@ -40,7 +41,7 @@ def join_nf4_tensors(name: str, tensors: Mapping[str, Stored], dtype: torch.dtyp
             state = _pop_state(name, weight, joined)
             _check_state(name, weight, packed, state)
             if _has_whole_blocks(state):
-                joined[weight] = bnb.Nf4Tensor(packed, state, dtype)
+                joined[weight] = Nf4Tensor(packed, state, dtype)
             else:
                 joined[weight] = bnb.dequantize_4bit(packed[:], state).to(dtype)
                 unpacked.append(weight)
@@ -65,13 +66,13 @@ def _pop_state(name: str, weight: str, tensors: dict[str, Stored]) -> Any:
 
 
 def _check_state(name: str, weight: str, packed: Stored, state: Any) -> None:
-    if state.blocksize != bnb.BLOCK_SIZE:
+    if state.blocksize != BLOCK_SIZE:
         raise UsageError(
             f"{name} holds NF4 in blocks of {state.blocksize}, "
-            f"and the fast decoder reads only blocks of {bnb.BLOCK_SIZE}; {CURE}."
+            f"and the fast decoder reads only blocks of {BLOCK_SIZE}; {CURE}."
         )
     has_all_codes = packed.shape[0] * packed.dtype.itemsize == math.ceil(state.shape.numel() / 2)
-    has_all_blocks = state.absmax.numel() == math.ceil(state.shape.numel() / bnb.BLOCK_SIZE)
+    has_all_blocks = state.absmax.numel() == math.ceil(state.shape.numel() / BLOCK_SIZE)
     if not (has_all_codes and has_all_blocks):
         raise UsageError(
             f"{weight} of {name} has too few or too many codes or blocks for its shape {list(state.shape)}; "
@@ -89,8 +90,8 @@ def weight_of_layer(layer: Any, dtype: torch.dtype) -> Stored:
         state = copy(state)
         state.original_nested = False  # Otherwise bitsandbytes would round the absmax to 8 bits once more.
         packed, state = bnb.import_bitsandbytes().functional._convert_weight_packed_for_cpu_inverse(packed, state)
-    return bnb.Nf4Tensor(packed, state, dtype)
+    return Nf4Tensor(packed, state, dtype)
 
 
 def _has_whole_blocks(state: Any) -> bool:
-    return state.blocksize == bnb.BLOCK_SIZE and state.shape[1] % bnb.BLOCK_SIZE == 0
+    return state.blocksize == BLOCK_SIZE and state.shape[1] % BLOCK_SIZE == 0

@@ -10,7 +10,7 @@ from helpers.backends.fast.matching import EMBEDDING, HEAD
 from helpers.backends.fast.ops.workload import Format
 from helpers.backends.fast.stored import Stored
 from helpers.quant import integer, nf4, w4, w8
-from helpers.quant.bnb import Nf4Tensor
+from helpers.quant.bnb_tensor import Nf4Tensor
 from helpers.quant.gguf.tensors import GgufTensor
 from helpers.quant.gptq.packing import pack
 

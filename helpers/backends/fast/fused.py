@@ -64,7 +64,8 @@ class NativeModel(Model):
             return super().run_layers(x, pools, batch, rotations)
         cos = [rotations[name].cos for name in self.config.rope_scales]
         sin = [rotations[name].sin for name in self.config.rope_scales]
-        return self._run_all(x, cos, sin, pools, batch.positions, batch.slots, batch.sequences, batch.tables, DIRECT_ROWS)
+        places = batch.positions, batch.slots, batch.sequences, batch.tables
+        return self._run_all(x, cos, sin, pools, *places, DIRECT_ROWS)
 
     @cached_property
     def _run_all(self) -> Callable[..., Hidden] | None:
@@ -82,7 +83,8 @@ class NativeModel(Model):
             tensors += [layer.mlp_norm, layer.mlp_out_norm]
             rope_index = list(config.rope_scales).index(layer.rope) if layer.rope else -1
             sizes += [config.dim, config.num_heads, config.head_dim, layer.window, rope_index]
-        return self.ops.bind_layers(tensors, sizes, config.norm_eps, config.activation != "silu", config.attention_scale)
+        is_gelu = config.activation != "silu"
+        return self.ops.bind_layers(tensors, sizes, config.norm_eps, is_gelu, config.attention_scale)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model must not run on this model's weights."""

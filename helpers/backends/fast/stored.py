@@ -10,7 +10,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from helpers.backends.fast.gptq import GptqTensor
-from helpers.quant.bnb import Nf4Tensor
+from helpers.quant.bnb_tensor import Nf4Tensor
 from helpers.quant.gguf.tensors import GgufTensor
 
 MIN_PIECE_SIZE = 2**18

@@ -21,7 +21,7 @@ from helpers.backends.fast.ops.workload import Format
 from helpers.backends.fast.rope import rope_frequencies
 from helpers.backends.fast.stored import Stored, are_equal, row_ranges, slices_of
 from helpers.quant import nf4
-from helpers.quant.bnb import Nf4Tensor
+from helpers.quant.bnb_tensor import Nf4Tensor
 
 
 @torch.no_grad()
@@ -48,7 +48,7 @@ def build_model(
 
     [embedding], [head] = matched.pop("embedding"), matched["head.weight"]
     if isinstance(head, GptqTensor | Nf4Tensor) or not are_equal(embedding, head):
-        weights |= packer.stack("embedding", [embedding], embedding_format(embedding, quant), keep_dtype=True)
+        weights |= packer.stack("embedding", [embedding], embedding_format(embedding, quant), is_table=True)
     for name, parts in matched.items():
         if name.endswith("_norm"):
             weights[name] = store.copy(parts[0][:].float() + family.norm_offset)
@@ -84,11 +84,13 @@ class Packer:
             weights |= self.stack(f"{name}.{index}", [part], formats[index])
         return weights
 
-    def stack(self, name: str, parts: Sequence[Stored], target: Format, keep_dtype: bool = False) -> dict[str, Tensor]:
+    def stack(self, name: str, parts: Sequence[Stored], target: Format, is_table: bool = False) -> dict[str, Tensor]:
         ops, device = self.ops, self.store.device
         num_rows = sum(part.shape[0] for part in parts)
         widest = reduce(torch.promote_types, (part.dtype for part in parts))
-        plain_dtype = widest if keep_dtype else ops.storage_dtype(widest, self.dtype)
+        plain_dtype = ops.storage_dtype(widest, self.dtype)
+        if is_table and widest.itemsize < plain_dtype.itemsize:  # No product reads a table, so it can stay narrow.
+            plain_dtype = widest
         is_transposed = ops.transposes_words and target.name not in ("plain", "w8")
 
         tensors: dict[str, Tensor] = {}

@@ -4,7 +4,7 @@
 
 #include "words.h"
 
-// Neighbouring activations that share a scale: as many as four words hold. `quant/activations.py` says why.
+// Neighbouring activations that share a scale: as many as four words hold. `quant/integer.py` says why.
 template <int Bits>
 struct RoundedGroup {
   static constexpr int WORDS = 4, SIZE = WORDS * 32 / Bits;
