@@ -6,8 +6,7 @@
 template <typename Weight>
 struct DenseProduct : Product {
   static constexpr bool HAS_SCALES = std::is_same_v<Weight, int8_t>;
-  static constexpr bool ALTERNATE = std::is_same_v<Weight, at::BFloat16>;  // See widen_alternate.
-  static constexpr int TILE_ROWS = MAX_ROWS, TILE_PANELS = LANES == 16 ? 9 : 2;
+  static constexpr int TILE_ROWS = MAX_ROWS, TILE_PANELS = LANES == 16 ? 9 : 3;
 
   const Weight* weights_at(int64_t panel, int64_t input) const {
     return static_cast<const Weight*>(weight) + (panel * inputs + input) * PANEL;
@@ -26,6 +25,8 @@ struct DenseProduct : Product {
   template <int Rows, int Panels>
   C10_NOINLINE void tile(int64_t first_row, int64_t first_panel, Prefetcher prefetcher) const {
     constexpr int Vecs = Panels * PANEL_VECS;
+    // See widen_alternate. Without AVX512, a full tile leaves no register for its mask.
+    constexpr bool ALTERNATE = std::is_same_v<Weight, at::BFloat16> && (LANES == 16 || Rows < TILE_ROWS);
     const Weight* panels[Panels];
     UNROLLED for (int panel = 0; panel < Panels; panel++) panels[panel] = weights_at(first_panel + panel, 0);
     auto add = [&](Vec (&sums)[Rows][Vecs], int64_t first, int64_t count) {

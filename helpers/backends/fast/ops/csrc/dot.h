@@ -1,10 +1,11 @@
-// The integer dot product on each instruction set. A lane of a vector holds four bytes of one output's weights, and
-// `dot` multiplies them by four bytes of activations. Integer sums are exact, so every version gives the same result.
+// The integer dot product on each instruction set. A lane of a vector holds a word of one output's weights, and `dot`
+// multiplies a part of that word by a word of activations. Integer sums are exact, so all versions give one result.
 //
-// The including file defines LANES. A weight's byte is unsigned: it is the level plus ZERO_POINT.
+// The including file defines LANES. A weight's field is unsigned: it is the level plus ZERO_POINT.
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 #if defined(__AVX2__)
 #include <immintrin.h>
 #elif defined(__ARM_FEATURE_DOTPROD)
@@ -28,13 +29,35 @@ constexpr bool HAS_DOT_INSTRUCTION = true;
 constexpr bool HAS_DOT_INSTRUCTION = false;
 #endif
 
-// Only VNNI can take unsigned weights of 8 bits. The other versions subtract the zero point from each weight first.
-#if defined(__AVX512VNNI__)
+// With no dot instruction, two products of bytes are added in 16 bits, where 2 * 255 * 127 would overflow. So 8-bit
+// weights are then multiplied as 16-bit numbers. An activation's level is from -127 to 127 in either type.
 template <int Bits>
-constexpr bool MAKES_SIGNED = false;
-#else
+using Activation = std::conditional_t<Bits == 8 && !HAS_DOT_INSTRUCTION, int16_t, int8_t>;
+
+// Each weight must be as wide as an activation. If it is narrower, a word has two parts: its even and its odd fields.
+template <int Bits>
+constexpr int PARTS = 8 * sizeof(Activation<Bits>) / Bits;
+
+template <int Bits>
+DOT_INLINE Ints part_of(Ints words, int part) {
+  if constexpr (PARTS<Bits> == 1) return words;
+  return (Ints)((UnsignedShorts)words >> Bits * part) & (Bits == 4 ? 0x0f0f0f0f : 0x00ff00ff);
+}
+
+// Where the activation of input `i` is stored, so that the activations of each part make up a word.
+template <int Bits>
+constexpr int place_of(int i) {
+  constexpr int FIELDS = 32 / Bits;
+  return i / FIELDS * FIELDS + i % PARTS<Bits> * (FIELDS / PARTS<Bits>) + i % FIELDS / PARTS<Bits>;
+}
+
+// Arm's instruction takes signed bytes, so the zero point is subtracted from an 8-bit weight first.
+#if defined(__ARM_FEATURE_DOTPROD)
 template <int Bits>
 constexpr bool MAKES_SIGNED = Bits == 8;
+#else
+template <int Bits>
+constexpr bool MAKES_SIGNED = false;
 #endif
 
 // With no dot instruction, a lane keeps two 16-bit sums until a group of 32 ends. Only 4-bit weights fit:
@@ -66,21 +89,10 @@ DOT_INLINE Ints add_halves(Shorts halves) {
 #endif
 }
 
-// Multiply the bytes, and add neighbouring products in 16 bits.
-template <bool Signed>
-DOT_INLINE Shorts multiply_pairs(Ints weights, Ints activations) {
+// Multiply bytes, and add neighbouring products in 16 bits.
+DOT_INLINE Shorts multiply_bytes(Ints weights, Ints activations) {
 #if defined(X86)
-  // `maddubs` wants one unsigned operand, and 2 * 255 * 127 would overflow. So move a weight's sign to its activation.
-  Register w = (Register)weights, x = (Register)activations;
-  if constexpr (Signed) {
-#if defined(__AVX512BW__)
-    x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), _mm512_setzero_si512(), x);
-#else
-    x = _mm256_sign_epi8(x, w);
-#endif
-    w = X86(abs_epi8)(w);
-  }
-  return (Shorts)X86(maddubs_epi16)(w, x);
+  return (Shorts)X86(maddubs_epi16)((Register)weights, (Register)activations);
 #else
   auto low_bytes = [](Ints bytes) { return (Shorts)((UnsignedShorts)bytes << 8) >> 8; };
   auto high_bytes = [](Ints bytes) { return (Shorts)bytes >> 8; };
@@ -88,18 +100,30 @@ DOT_INLINE Shorts multiply_pairs(Ints weights, Ints activations) {
 #endif
 }
 
+// Multiply 16-bit numbers, and add neighbouring products in 32 bits.
+DOT_INLINE Ints multiply_shorts(Ints weights, Ints activations) {
+#if defined(X86)
+  return (Ints)X86(madd_epi16)((Register)weights, (Register)activations);
+#else
+  return add_halves((Shorts)weights * (Shorts)activations);
+#endif
+}
+
 template <int Bits>
-DOT_INLINE Ints dot(Ints sums, Ints weights, int32_t four_activations) {
-  const Ints activations = Ints{} + four_activations;
+DOT_INLINE Ints dot(Ints sums, Ints weights, int32_t word_of_activations) {
+  const Ints activations = Ints{} + word_of_activations;
   if constexpr (MAKES_SIGNED<Bits>) weights ^= static_cast<int32_t>(0x80808080);
 #if defined(__AVX512VNNI__)
   return (Ints)_mm512_dpbusd_epi32((Register)sums, (Register)weights, (Register)activations);
 #elif defined(__ARM_FEATURE_DOTPROD)
   return (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)activations);
 #else
-  const Shorts pairs = multiply_pairs<MAKES_SIGNED<Bits>>(weights, activations);
-  if constexpr (SUMS_IN_HALVES<Bits>) return (Ints)((UnsignedShorts)sums + (UnsignedShorts)pairs);
-  else return sums + add_halves(pairs);
+  if constexpr (Bits == 4) sums = (Ints)((UnsignedShorts)sums + (UnsignedShorts)multiply_bytes(weights, activations));
+  else sums += multiply_shorts(weights, activations);
+#if defined(X86)
+  asm("" : "+v"(sums));  // Add now. GCC would do all of a group's multiplications first, and run out of registers.
+#endif
+  return sums;
 #endif
 }
 

@@ -8,7 +8,7 @@
 template <int Bits>
 struct RoundedGroup {
   static constexpr int WORDS = 4, SIZE = WORDS * 32 / Bits;
-  int8_t levels[SIZE];
+  Activation<Bits> levels[SIZE];
   float scale;
   int32_t start;  // See first_sum.
 
@@ -37,17 +37,19 @@ struct RoundedGroup {
       sum += rounded;
     }
     start = std::isfinite(scale) ? first_sum<Bits>(at::vec::vec_reduce_all<float>(std::plus<Vec>(), sum)) : 0;
-    // The low halves of a word's bytes are its even 4-bit fields, and the high halves its odd ones.
-    UNROLLED for (int i = 0; i < SIZE; i++)
-      levels[Bits == 4 ? i / 8 * 8 + i % 2 * 4 + i % 8 / 2 : i] = in_order[i];
+    UNROLLED for (int i = 0; i < SIZE; i++) levels[place_of<Bits>(i)] = in_order[i];
+  }
+
+  C10_ALWAYS_INLINE int32_t word_for(int word, int part) const {
+    return read_as<int32_t>(reinterpret_cast<const char*>(levels) + 4 * (word * PARTS<Bits> + part));
   }
 };
 
 template <int Bits>
 struct IntegerProduct : Product {
   using Group = RoundedGroup<Bits>;
-  static constexpr int TILE_ROWS = LANES == 16 ? 6 : 2, TILE_PANELS = LANES == 16 ? 9 : 2;
-  static constexpr int PARTS = 8 / Bits;  // How many weights a byte holds.
+  static constexpr int TILE_ROWS = LANES == 16 ? 6 : 4, TILE_PANELS = LANES == 16 ? 9 : 1;
+  static constexpr int AT_ONCE = 2;  // Vectors of outputs whose integer sums are in registers together.
   const int64_t groups_per_row = num_words() / Group::WORDS;
   const std::unique_ptr<Group[]> rounded{new Group[rows * groups_per_row]};
 
@@ -68,32 +70,35 @@ struct IntegerProduct : Product {
     for_each_sum<Rows, Vecs>([&](int row, int v) { totals[row][v] = Vec(0); });
     for (int64_t group = 0; group < groups_per_row; group++) {
       auto activations = [&](int row) -> const Group& { return rounded[(first_row + row) * groups_per_row + group]; };
-      auto index = [&](int v) { return (first_panel + v / PANEL_VECS) * groups_per_row + group; };
-      Ints sums[Rows][Vecs];
-      for_each_sum<Rows, Vecs>([&](int row, int v) { sums[row][v] = Ints{} + activations(row).start; });
+      UNROLLED for (int first = 0; first < Vecs; first += AT_ONCE) {
+        // Make the compiler read the activations again for these vectors. It has no registers to keep them in.
+        if constexpr (LANES < 16) asm volatile("" ::: "memory");
+        const int64_t index = (first_panel + first / PANEL_VECS) * groups_per_row + group;
+        const int lane = first % PANEL_VECS * LANES;
+        Ints sums[Rows][AT_ONCE];
+        for_each_sum<Rows, AT_ONCE>([&](int row, int v) { sums[row][v] = Ints{} + activations(row).start; });
 
-      UNROLLED for (int word = 0; word < Group::WORDS; word++) {
-        UNROLLED for (int v = 0; v < Vecs; v++) {
-          const int32_t* strip = static_cast<const int32_t*>(weight) + (index(v) * Group::WORDS + word) * PANEL;
-          const int32_t* address = strip + v % PANEL_VECS * LANES;
-          if (v * LANES % 16 == 0) prefetcher.passing<Panels>(address);
-          const Ints words = read_as<Ints>(address);
-          UNROLLED for (int part = 0; part < PARTS; part++) {
-            const Ints weights = Bits == 4 ? (words >> 4 * part) & 0x0f0f0f0f : words;
-            UNROLLED for (int row = 0; row < Rows; row++) {
-              const int32_t four = read_as<int32_t>(activations(row).levels + 4 * (word * PARTS + part));
-              sums[row][v] = dot<Bits>(sums[row][v], weights, four);
-            }
+        UNROLLED for (int word = 0; word < Group::WORDS; word++) {
+          const int32_t* strip = static_cast<const int32_t*>(weight) + (index * Group::WORDS + word) * PANEL + lane;
+          Ints words[AT_ONCE];
+          UNROLLED for (int v = 0; v < AT_ONCE; v++) {
+            if ((lane + v * LANES) % 16 == 0) prefetcher.passing<Panels>(strip + v * LANES);
+            words[v] = read_as<Ints>(strip + v * LANES);
           }
+          UNROLLED for (int part = 0; part < PARTS<Bits>; part++)
+            for_each_sum<Rows, AT_ONCE>([&](int row, int v) {
+              const Ints weights = part_of<Bits>(words[v], part);
+              sums[row][v] = dot<Bits>(sums[row][v], weights, activations(row).word_for(word, part));
+            });
         }
-      }
 
-      for_each_sum<Rows, Vecs>([&](int row, int v) {
-        const at::Half* scale = scales + index(v) / (GROUP / Group::SIZE) * PANEL + v % PANEL_VECS * LANES;
-        if (row == 0 && v % PANEL_VECS == 0) prefetch_ahead(scale, 128);
-        const Vec sum = to_float(group_sum<Bits>(sums[row][v])) * Vec(activations(row).scale);
-        totals[row][v] = at::vec::fmadd(sum, widen(scale), totals[row][v]);
-      });
+        const at::Half* scale = scales + index / (GROUP / Group::SIZE) * PANEL + lane;
+        if (lane == 0) prefetch_ahead(scale, 128);
+        for_each_sum<Rows, AT_ONCE>([&](int row, int v) {
+          const Vec sum = to_float(group_sum<Bits>(sums[row][v])) * Vec(activations(row).scale);
+          totals[row][first + v] = at::vec::fmadd(sum, widen(scale + v * LANES), totals[row][first + v]);
+        });
+      }
     }
     finish_tile(totals, first_row, first_panel);
   }
