@@ -23,7 +23,7 @@ struct DenseProduct : Product {
 
   // The outputs of `Panels` neighbouring panels, for `Rows` rows. Each panel has PANEL_VECS of a row's sums.
   template <int Rows, int Panels>
-  C10_NOINLINE void tile(int64_t first_row, int64_t first_panel, Prefetcher prefetcher) const {
+  TILE_FUNCTION void tile(int64_t first_row, int64_t first_panel, Prefetcher prefetcher) const {
     constexpr int Vecs = Panels * PANEL_VECS;
     // See widen_alternate. Without AVX512, a full tile leaves no register for its mask.
     constexpr bool ALTERNATE = std::is_same_v<Weight, at::BFloat16> && (LANES == 16 || Rows < TILE_ROWS);

@@ -64,7 +64,7 @@ struct IntegerProduct : Product {
   }
 
   template <int Rows, int Panels>
-  C10_NOINLINE void tile(int64_t first_row, int64_t first_panel, Prefetcher prefetcher) const {
+  TILE_FUNCTION void tile(int64_t first_row, int64_t first_panel, Prefetcher prefetcher) const {
     constexpr int Vecs = Panels * PANEL_VECS;
     Vec totals[Rows][Vecs];
     for_each_sum<Rows, Vecs>([&](int row, int v) { totals[row][v] = Vec(0); });

@@ -73,7 +73,7 @@ struct WordProduct : Product {
   }
 
   template <int Rows, int Panels>
-  C10_NOINLINE void tile(int64_t first_row, int64_t first_panel, Prefetcher prefetcher) const {
+  TILE_FUNCTION void tile(int64_t first_row, int64_t first_panel, Prefetcher prefetcher) const {
     constexpr int Vecs = Panels * PANEL_VECS;
     const int64_t fields = 32 / bits, words_per_group = group_size / fields;
     auto panel_of = [=](int v) { return first_panel + v / PANEL_VECS; };
