@@ -56,7 +56,7 @@ def with_rounded_weights(model, quant):
 def test_w4_rounds_every_group_at_least_as_well_as_q4_0(tails):
     weight = torch.randn(64, 256, generator=torch.Generator().manual_seed(0)) ** tails
     ours, theirs = (
-        (rounded - weight).view(-1, 32).square().sum(dim=1)
+        (w4.importance_of(weight.view(-1, 32)) * (rounded - weight).view(-1, 32).square()).sum(dim=1)
         for rounded in (w8.dequantize(*w4.quantize(weight)), q4_0(weight))
     )
     assert (ours <= theirs * 1.01).all()  # The scales are rounded to 16 bits.
