@@ -11,6 +11,7 @@ from typing import Any
 
 import ipywidgets
 import torch
+from huggingface_hub.utils import disable_progress_bars
 from transformers import AutoTokenizer
 
 from helpers.course import checker, demo
@@ -112,7 +113,8 @@ def _extremes(control: Any) -> list[tuple[str, Any]]:
 
 @cache
 def tokenizer(name: str = demo.MODEL) -> Any:
-    return AutoTokenizer.from_pretrained(name)
+    with disable_progress_bars():  # On a first download, they would appear in the scene.
+        return AutoTokenizer.from_pretrained(name)
 
 
 def encode(text: str) -> list[int]:

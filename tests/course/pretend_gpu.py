@@ -3,6 +3,7 @@
 Meta tensors can't do this job: `generate` and bitsandbytes need values.
 """
 
+from contextlib import contextmanager
 from weakref import WeakSet
 
 import torch
@@ -19,6 +20,16 @@ class PretendGpu(TorchFunctionMode):
         super().__init__()
         self.memory = WeakSet()
         self.linear_calls = 0
+        self.is_paused = False
+
+    @contextmanager
+    def paused(self):
+        """Other modes stay on. Without its meta device, transformers would leave RoPE's frequencies uninitialized."""
+        self.is_paused = True
+        try:
+            yield
+        finally:
+            self.is_paused = False
 
     def hold(self, tree):
         self.memory.update(leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, Tensor))
@@ -28,6 +39,8 @@ class PretendGpu(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
+        if self.is_paused:
+            return result
         leaves = tree_leaves([args, kwargs])
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         devices = [torch.device("cpu")] if function is Tensor.cpu else [x for x in leaves if type(x) is torch.device]

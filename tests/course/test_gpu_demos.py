@@ -40,7 +40,7 @@ def pretend(tmp_path, monkeypatch):
     }
 
     def load(name=demo.MODEL, **options):
-        with torch._C.DisableTorchFunction():  # transformers loads in threads, where no mode is active.
+        with pretend.paused():  # transformers loads in threads, where no mode is active.
             lm = real_load(str(folders[name]), **options)
             if options["device"] == GPU:
                 model = lm.as_transformers()
@@ -90,6 +90,7 @@ def test_lesson_06_measures_every_format_on_the_gpu_and_frees_its_memory(pretend
         exec(CELLS["06-every-format"], names)
     assert pretend.linear_calls and not pretend.memory
     assert [row.ops for row in names["results"].values()] == ["transformers"] * 4 + ["fast decoder, plain torch"] * 5
+    assert names["results"]["fp32"].kl < 1e-6
 
 
 def test_the_pretend_gpu_refuses_what_cuda_would():

@@ -68,3 +68,9 @@ def test_each_panel_shows_its_own_quantity_and_the_legend_names_the_ops(monkeypa
         "Prefill": ["1,300", "309"],
     }
     assert [text.get_text() for text in figure.legends[0].texts] == ["transformers", "fast decoder, plain torch"]
+
+
+def test_a_format_that_overflows_is_drawn_as_nan_and_not_as_no_damage(monkeypatch):
+    monkeypatch.setattr(plots, "image", lambda ax, *_: ax.figure)
+    figure = every_format({"16 bits": Measurement(269_030_016, float("nan"), 27.0, 80.0, "transformers")}, "GPU")
+    assert [text.get_text() for text in figure.axes[1].texts] == ["nan"]

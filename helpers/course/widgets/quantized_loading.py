@@ -1,5 +1,6 @@
 """Lesson 06's pictures."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -90,12 +91,13 @@ def every_format(measured: Mapping[str, Measurement], processor: str) -> Markup:
     figure = Figure(figsize=(5.4, 2.6 + 0.44 * len(rows)), layout="constrained")  # Narrow enough for a phone.
     grid = figure.subplots(2, 2, sharey=True, gridspec_kw={"hspace": 0.08})
     for ax, (title, unit, values) in zip(grid.flat, panels, strict=True):
-        bars = ax.barh(list(measured), values)
+        lengths = [value if math.isfinite(value) else 0 for value in values]  # An overflow gives a KL of NaN.
+        bars = ax.barh(list(measured), lengths)
         for bar, row in zip(bars, rows, strict=True):
             bar.set(**_look(row.ops))
         ax.bar_label(bars, [_short(value) for value in values], padding=3)
         ax.set_title(title, loc="left", size=10, weight="bold")
-        ax.set(xlabel=unit, xticks=[], xlim=(0, 1.4 * max(values) or 1))
+        ax.set(xlabel=unit, xticks=[], xlim=(0, 1.4 * max(lengths) or 1))
         ax.spines[["top", "right"]].set_visible(False)
     grid[0, 0].invert_yaxis()
     keys = [Patch(label=ops, **_look(ops)) for ops in dict.fromkeys(row.ops for row in rows)]
@@ -115,4 +117,4 @@ def _short(value: float) -> str:
     """Two or three digits that matter. A KL that is only fp32's rounding error shows as 0."""
     if value >= 10:
         return f"{value:,.0f}"
-    return f"{value:.2g}" if value >= 1e-4 else "0"
+    return "0" if value < 1e-4 else f"{value:.2g}"
