@@ -48,6 +48,7 @@ def ctrl_c(lm, at_pass):
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SETUPS)
 def test_every_reply_equals_a_fresh_run_on_the_window(name):
     lm, template = set_up(name)

@@ -19,6 +19,8 @@ from helpers.course.parts import gather_parts
 from helpers.course.short_decoder import LayerCache
 from helpers.course.workspace import copy_lessons
 
+pytestmark = pytest.mark.slow
+
 
 def answer(folder, lesson, added=(), **sources):
     path = notebook_path(lesson, folder)
@@ -146,7 +148,6 @@ def worked(tmp_path_factory):
     return folder
 
 
-@pytest.mark.slow
 def test_parts_are_the_learners_only_where_they_pass(worked, capsys):
     parts = gather_parts(worked)
     assert {name: parts.whose[name] for name in ("keep_top_p", "left_pad", "encode_once", "rotate", "attend")} == {
@@ -167,7 +168,6 @@ def test_parts_are_the_learners_only_where_they_pass(worked, capsys):
     assert capsys.readouterr().out == "mine\n" * 2, "the reference's attention should run the learner's rotation"
 
 
-@pytest.mark.slow
 def test_the_start_page_has_the_points_and_scores_only_what_changed(worked, capsys):
     start_page.write(worked, scoring=True)
     assert shown(worked).startswith(f"**23 of {20 * len(lesson_names())} points.** Go on with [02 ")

@@ -11,6 +11,8 @@ from helpers.course.lessons import CHECKOUT, RELEASED, lesson_names, notebook_pa
 from helpers.course.workspace import copy_lessons
 from tests.grading.submissions import Work
 
+pytestmark = pytest.mark.slow
+
 FIRST, SECOND = lesson_names()[:2]
 USUAL = f"{FIRST}/{FIRST}.ipynb"
 LESSONS = all_lessons()

@@ -7,6 +7,8 @@ import pytest
 from helpers.errors import UsageError
 from tests.grading.term import ONE, TWO, moodle
 
+pytestmark = pytest.mark.slow
+
 CANVAS = """\
 Student,ID,SIS User ID,SIS Login ID,Section,Quiz (9),Lab: The toy lesson (11),91 second (12),Current Score
 ,,,,,,Manual Posting,,

@@ -7,6 +7,8 @@ import pytest
 from helpers.errors import UsageError
 from tests.grading.term import ONE, THREE, TWO, moodle
 
+pytestmark = pytest.mark.slow
+
 WEIS = "Name,Email\nWei Wang,wei1@example.org\nWei Wang,wei2@example.org\n"
 CANVAS = """\
 Student,ID,SIS User ID,SIS Login ID,Section

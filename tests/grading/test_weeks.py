@@ -13,6 +13,8 @@ from helpers.errors import UsageError
 from tests.grading import cohort
 from tests.grading.term import ONE, THREE, TWO, moodle
 
+pytestmark = pytest.mark.slow
+
 
 def due_date(term, lesson):
     with term.gradebook() as book:
