@@ -65,4 +65,4 @@ def _read_header(location: Location, file: Path) -> tuple[dict[str, Any], dict[s
         if commit := location.commit_of(file):
             filename = Path(location.filename).with_name(file.name).as_posix()
             cure = f"run `hf download {location.place} {filename} --force-download --revision {commit}`"
-        raise UsageError(f"{file.name} of {location.place} {error}; {cure}.") from None
+        raise UsageError(f"{Path(location.place, file.name).as_posix()} {error}; {cure}.") from None
