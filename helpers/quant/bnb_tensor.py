@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from helpers.axes import Float, Int
-
-BLOCK_SIZE = 64
-"""How many 4-bit weights share an absmax, by bitsandbytes' default."""
+from helpers.quant import nf4
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +28,7 @@ class Nf4Tensor:
     def __getitem__(self, rows: slice) -> Float[Tensor, "out in"]:
         codes, absmax = self.codes_and_absmax(rows)
         levels = self.state.code.to(absmax)[codes.int()]
-        return (levels * absmax.repeat_interleave(BLOCK_SIZE, dim=1)).to(self.dtype)
+        return (levels * absmax.repeat_interleave(nf4.GROUP_SIZE, dim=1)).to(self.dtype)
 
     def codes_and_absmax(self, rows: slice) -> tuple[Int[Tensor, "out in"], Float[Tensor, "out block"]]:
         outputs, inputs = self.shape

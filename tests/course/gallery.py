@@ -113,7 +113,7 @@ def _extremes(control: Any) -> list[tuple[str, Any]]:
 
 @cache
 def tokenizer(name: str = demo.MODEL) -> Any:
-    with disable_progress_bars():  # On a first download, they would appear in the scene.
+    with disable_progress_bars():  # On a first download, the bars would appear in the scene.
         return AutoTokenizer.from_pretrained(name)
 
 

@@ -24,7 +24,7 @@ class PretendGpu(TorchFunctionMode):
 
     @contextmanager
     def paused(self):
-        """Other modes stay on. Without its meta device, transformers would leave RoPE's frequencies uninitialized."""
+        """Turn off only this mode. transformers needs torch's meta device mode to initialize RoPE's frequencies."""
         self.is_paused = True
         try:
             yield

@@ -26,3 +26,4 @@ def test_an_attempt_gets_its_verdict_and_its_cause(lesson, answer, monkeypatch):
     verdict = verdict_on(lesson, answer["exercise"], answer["code"])
     assert verdict.passed == (answer["kind"] == "right"), str(verdict)
     assert says in verdict.detail
+    assert answer.get("also_says", "") in verdict.detail

@@ -13,8 +13,8 @@ from helpers.errors import UsageError
 from helpers.loading.checkpoint import Checkpoint
 from helpers.loading.failures import explaining_failures
 from helpers.loading.tensors import refuse_missing_tensors
-from helpers.quant import bnb
-from helpers.quant.bnb_tensor import BLOCK_SIZE, Nf4Tensor
+from helpers.quant import bnb, nf4
+from helpers.quant.bnb_tensor import Nf4Tensor
 
 STATE_PARTS = ("absmax", "quant_map", "quant_state.bitsandbytes__nf4")
 NESTED_PARTS = ("nested_absmax", "nested_quant_map")
@@ -66,13 +66,13 @@ def _pop_state(name: str, weight: str, tensors: dict[str, Stored]) -> Any:
 
 
 def _check_state(name: str, weight: str, packed: Stored, state: Any) -> None:
-    if state.blocksize != BLOCK_SIZE:
+    if state.blocksize != nf4.GROUP_SIZE:
         raise UsageError(
             f"{name} holds NF4 in blocks of {state.blocksize}, "
-            f"and the fast decoder reads only blocks of {BLOCK_SIZE}; {CURE}."
+            f"and the fast decoder reads only blocks of {nf4.GROUP_SIZE}; {CURE}."
         )
     has_all_codes = packed.shape[0] * packed.dtype.itemsize == math.ceil(state.shape.numel() / 2)
-    has_all_blocks = state.absmax.numel() == math.ceil(state.shape.numel() / BLOCK_SIZE)
+    has_all_blocks = state.absmax.numel() == math.ceil(state.shape.numel() / nf4.GROUP_SIZE)
     if not (has_all_codes and has_all_blocks):
         raise UsageError(
             f"{weight} of {name} has too few or too many codes or blocks for its shape {list(state.shape)}; "
@@ -94,4 +94,4 @@ def weight_of_layer(layer: Any, dtype: torch.dtype) -> Stored:
 
 
 def _has_whole_blocks(state: Any) -> bool:
-    return state.blocksize == BLOCK_SIZE and state.shape[1] % BLOCK_SIZE == 0
+    return state.blocksize == nf4.GROUP_SIZE and state.shape[1] % nf4.GROUP_SIZE == 0

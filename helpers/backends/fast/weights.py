@@ -89,7 +89,7 @@ class Packer:
         num_rows = sum(part.shape[0] for part in parts)
         widest = reduce(torch.promote_types, (part.dtype for part in parts))
         plain_dtype = ops.storage_dtype(widest, self.dtype)
-        if is_table and widest.itemsize < plain_dtype.itemsize:  # No product reads a table, so it can stay narrow.
+        if is_table and widest.itemsize < plain_dtype.itemsize:  # Lookups can read a narrow embedding table.
             plain_dtype = widest
         is_transposed = ops.transposes_words and target.name not in ("plain", "w8")
 

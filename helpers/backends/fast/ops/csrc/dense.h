@@ -25,7 +25,8 @@ struct DenseProduct : Product {
   template <int Rows, int Panels>
   TILE_FUNCTION void tile(int64_t first_row, int64_t first_panel, Prefetcher prefetcher) const {
     constexpr int Vecs = Panels * PANEL_VECS;
-    // See widen_alternate. Without AVX512, a full tile leaves no register for its mask.
+    // See widen_alternate.
+    // Without AVX512, a tile of TILE_ROWS rows leaves no register for that function's mask.
     constexpr bool ALTERNATE = std::is_same_v<Weight, at::BFloat16> && (LANES == 16 || Rows < TILE_ROWS);
     const Weight* panels[Panels];
     UNROLLED for (int panel = 0; panel < Panels; panel++) panels[panel] = weights_at(first_panel + panel, 0);

@@ -34,7 +34,8 @@ constexpr bool HAS_DOT_INSTRUCTION = false;
 template <int Bits>
 using Activation = std::conditional_t<Bits == 8 && !HAS_DOT_INSTRUCTION, int16_t, int8_t>;
 
-// Each weight must be as wide as an activation. If it is narrower, a word has two parts: its even and its odd fields.
+// `dot` needs each weight to be as wide as an activation. A word of narrower weights is therefore split into two
+// parts: the even fields and the odd fields.
 template <int Bits>
 constexpr int PARTS = 8 * sizeof(Activation<Bits>) / Bits;
 

@@ -71,7 +71,7 @@ struct IntegerProduct : Product {
     for (int64_t group = 0; group < groups_per_row; group++) {
       auto activations = [&](int row) -> const Group& { return rounded[(first_row + row) * groups_per_row + group]; };
       UNROLLED for (int first = 0; first < Vecs; first += AT_ONCE) {
-        // Make the compiler read the activations again for these vectors. It has no registers to keep them in.
+        // Make the compiler load the activations again. Without AVX512, too few registers are free to keep them.
         if constexpr (LANES < 16) asm volatile("" ::: "memory");
         const int64_t index = (first_panel + first / PANEL_VECS) * groups_per_row + group;
         const int lane = first % PANEL_VECS * LANES;

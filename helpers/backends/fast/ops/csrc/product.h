@@ -41,7 +41,7 @@ C10_ALWAYS_INLINE Vec widen_alternate(const at::BFloat16* weights, bool odd) {
   return at::vec::cast<float>(odd ? pairs & Bits(~0xffff) : pairs << Bits(16));
 }
 
-// A tile is compiled alone, with all that it calls inlined. One call that is left would keep its sums in memory.
+// Inline every function that a tile calls. A real call would force the tile's sums out of registers and into memory.
 #define TILE_FUNCTION __attribute__((noinline, flatten))
 
 // A tile of sums. Loops over one are unrolled, which lets the compiler give each sum a register.
