@@ -9,7 +9,6 @@ import signal
 import subprocess
 import sys
 import sysconfig
-import time
 import venv
 import zipfile
 from pathlib import Path
@@ -21,6 +20,7 @@ from helpers.course.grading.lesson import Lesson
 from helpers.course.lessons import CHECKOUT, lesson_names, notebook_path
 from tests.grading import cohort
 from tests.grading.submissions import Work
+from tests.waiting import wait_for_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="the docs are for a POSIX shell")]
 FIRST, SECOND, THIRD = lesson_names()[:3]
@@ -55,6 +55,7 @@ class Shell:
             "HOME": str(home),
             "PATH": os.pathsep.join([str(home / "bin"), *folders]),
             "BROWSER": "true",
+            "JUPYTER_PORT": "0",  # Any free port, since other programs on the machine may use Jupyter's usual one.
             "JUPYTER_TOKEN": "test",
             "PIP_NO_INDEX": "1",
             "PIP_NO_BUILD_ISOLATION": "0",  # pip reads this as "isolation: no".
@@ -82,10 +83,8 @@ class Shell:
             arguments = shlex.split(command, comments=True)
             server = subprocess.Popen(arguments, cwd=self.clone, env=self.environment, stdout=output, stderr=output)
         try:
-            while not (address := re.search(r"http://127\.0\.0\.1:\d+", log.read_text())):
-                assert server.poll() is None, log.read_text()
-                time.sleep(0.2)
-            with build_opener(ProxyHandler({})).open(f"{address[0]}{page}?token=test", timeout=120) as response:
+            address = wait_for_server(server, log)
+            with build_opener(ProxyHandler({})).open(f"{address}{page}?token=test", timeout=120) as response:
                 return response.read().decode()
         finally:
             server.send_signal(signal.SIGTERM)

@@ -12,7 +12,6 @@ import shutil
 import socket
 import subprocess
 import sys
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,6 +19,8 @@ from pathlib import Path
 
 import pytest
 from playwright.sync_api import Locator, Page, expect, sync_playwright
+
+from tests.waiting import wait_for_server
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
@@ -56,9 +57,7 @@ def jupyterlab(scratch: Path, command: str = "start", env: Mapping[str, str] | N
     with log.open("w") as stderr:
         server = subprocess.Popen([sys.executable, "-m", "helpers", *arguments], env=variables, stderr=stderr)
     try:
-        while "is running at" not in log.read_text():
-            assert server.poll() is None, log.read_text()
-            time.sleep(0.2)
+        wait_for_server(server, log)
         yield lab
     finally:
         server.terminate()

@@ -3,7 +3,6 @@
 import csv
 import shutil
 import sys
-import time
 import zipfile
 from contextlib import suppress
 from types import SimpleNamespace
@@ -18,6 +17,7 @@ from helpers.course.lessons import CHECKOUT, lesson_names
 from tests.grading import cohort
 from tests.grading.submissions import Work, kinds
 from tests.grading.toy import LESSON, OTHER, POINTS, SEED, decodelab, drawn, public_inputs, start
+from tests.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 KINDS = [student for student, *_ in kinds(lesson_names()[0], CHECKOUT)]
@@ -45,13 +45,6 @@ def is_alive(pid):
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     return False
-
-
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,6 @@ import os
 import socket
 import subprocess
 import sys
-import time
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -14,6 +13,7 @@ import torch
 import helpers
 from tests.jobs.support import as_flags, as_rows, expected_rows, read_rows, write_rows
 from tests.support import user
+from tests.waiting import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback")]
 SETTINGS = {"max_new_tokens": 12, "temperature": 1.5, "seed": 5}
@@ -46,13 +46,6 @@ def torchrun(model, source, out):
 def finish(job):
     _, printed = job.communicate(timeout=300)
     return job.returncode, printed
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def has_ended(process):
