@@ -16,6 +16,7 @@ def doctor(
     reference: Annotated[str | None, typer.Option(help="The unquantized model, to compare each layer with.")] = None,
     quant: Annotated[str | None, typer.Option(help="Load MODEL in nf4 or int8.")] = None,
     revision: options.Revision = None,
+    tokenizer: options.Tokenizer = None,
     adapter: options.Adapter = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
@@ -24,8 +25,17 @@ def doctor(
     if model is not None:
         from helpers.doctor.checkpoint import diagnose
 
-        report = diagnose(model, reference, revision=revision, quant=quant, adapter=adapter, device=device, dtype=dtype)
-    elif reference or revision or quant or adapter or device or dtype:
+        report = diagnose(
+            model,
+            reference,
+            tokenizer=tokenizer,
+            revision=revision,
+            quant=quant,
+            adapter=adapter,
+            device=device,
+            dtype=dtype,
+        )
+    elif reference or revision or tokenizer or quant or adapter or device or dtype:
         raise UsageError("Those options describe a model; name one, as in `decodelab doctor MODEL --reference BASE`.")
     else:
         from helpers.doctor.machine import examine_machine

@@ -17,6 +17,7 @@ def generate(
     out: Annotated[Path, typer.Option(help="Where the answers go, one line for each row, in order.")],
     model: options.Model = None,
     revision: options.Revision = None,
+    tokenizer: options.Tokenizer = None,
     template: options.Template = None,
     quant: options.Quant = None,
     adapter: options.Adapter = None,
@@ -48,6 +49,7 @@ def generate(
     settings = Settings(
         model=model or course_model(),
         revision=revision,
+        tokenizer=tokenizer,
         quant=quant,
         adapter=adapter,
         dtype=dtype,

@@ -11,6 +11,7 @@ from helpers.errors import UsageError
 
 Model = Annotated[str | None, Option(help="A Hub name, a folder or a GGUF file. By default, the course's model.")]
 Revision = Annotated[str | None, Option(help="The branch, tag or commit of a model on the Hub. By default, main.")]
+Tokenizer = Annotated[str | None, Option(help="The Hub name or folder of a tokenizer, in place of the model's own.")]
 Quant = Annotated[str | None, Option(help="nf4 or int8. With --fast, w8, w8a8, w4 or nf4.")]
 Adapter = Annotated[str | None, Option(help="A LoRA adapter's Hub name or folder.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps. By default, the best there is.")]

@@ -15,6 +15,7 @@ def export(
     model: Annotated[str, typer.Argument(help="A Hub name, a folder or a GGUF file, of a model that --fast can run.")],
     out: Annotated[Path, typer.Option(help="A new or empty folder for the package.")],
     revision: options.Revision = None,
+    tokenizer: options.Tokenizer = None,
     quant: Annotated[str | None, typer.Option(help="Round the weights: w8, w8a8, w4 or nf4.")] = None,
     adapter: Annotated[str | None, typer.Option(help="A LoRA adapter to include.")] = None,
     device: Annotated[str | None, typer.Option(help="cpu or cuda. By default, CUDA if there is one.")] = None,
@@ -27,6 +28,14 @@ def export(
     from helpers.aot import exporting
 
     folder = exporting.export(
-        model, out, quant=quant, adapter=adapter, device=device, dtype=dtype, max_length=max_length, revision=revision
+        model,
+        out,
+        quant=quant,
+        adapter=adapter,
+        device=device,
+        dtype=dtype,
+        max_length=max_length,
+        revision=revision,
+        tokenizer=tokenizer,
     )
     typer.echo(f"Wrote {folder}. Run it with helpers.load({str(folder)!r}).")

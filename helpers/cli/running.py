@@ -17,6 +17,7 @@ app = typer.Typer()
 def chat(
     model: options.Model = None,
     revision: options.Revision = None,
+    tokenizer: options.Tokenizer = None,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     template: options.Template = None,
     quant: options.Quant = None,
@@ -40,7 +41,9 @@ def chat(
     from helpers.loading.names import course_model
 
     sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty)  # Checked before the slow load.
-    lm = helpers.load(model or course_model(), quant, adapter, device, dtype, fast, revision=revision)
+    lm = helpers.load(
+        model or course_model(), quant, adapter, device, dtype, fast, revision=revision, tokenizer=tokenizer
+    )
     conversation = lm.chat(system, options.template_source(template))
     converse(conversation, max_new_tokens=max_new_tokens, stop=stop, stop_ids=stop_ids, seed=seed, **vars(sampling))
 

@@ -1,22 +1,18 @@
 """Everything that decides a job's answers, in a form that can be compared with another run's."""
 
-import hashlib
 from dataclasses import asdict, dataclass
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from helpers.completion import Options
 from helpers.decoding.sampling import Sampling
+from helpers.jobs.fingerprints import fingerprint, tokenizer_fingerprint
 from helpers.loader import load
 from helpers.loading.adapters import is_adapter
 from helpers.loading.checkpoint import Checkpoint
 from helpers.loading.devices import dtype_name, pick_device, pick_dtype, pick_fast_device
-from helpers.loading.gguf.finding import find_gguf
-from helpers.loading.hub import find_file
 from helpers.loading.names import as_name
 from helpers.text.templates import Template
-
-MODEL_FILES = ["*.safetensors", "*.bin", "*.pt2", "*.model", "*.jinja", "*config.json", "tokenizer.json"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +21,7 @@ class Settings:
 
     model: str
     revision: str | None
+    tokenizer: str | None = None
     quant: str | None
     adapter: str | None
     dtype: str | None
@@ -39,10 +36,11 @@ class Settings:
 
     def load(self, device: str | None) -> Options:
         """Load the model, and return the options of its requests."""
-        lm = load(self.model, self.quant, self.adapter, device, self.dtype, self.fast, revision=self.revision)
+        load_model = partial(load, device=device, dtype=self.dtype, fast=self.fast, tokenizer=self.tokenizer)
+        lm = load_model(self.model, self.quant, self.adapter, revision=self.revision)
         draft: Any = self.draft
         if draft not in (None, "lookup"):
-            draft = load(draft, device=device, dtype=self.dtype, fast=self.fast)
+            draft = load_model(draft)
         template = Template(lm.tokenizer, self.template)
         return Options(lm.backend, template, self.stop, self.stop_ids, draft, **asdict(self.sampling))
 
@@ -54,6 +52,7 @@ class Settings:
         del described["revision"]  # The model's fingerprint holds the commit, whichever branch or tag named it.
         described |= {
             "model": fingerprint(self.model, self.revision),
+            "tokenizer": self.tokenizer and tokenizer_fingerprint(self.tokenizer),
             "adapter": self.adapter and fingerprint(self.adapter),
             "draft": self.draft if self.draft in (None, "lookup") else fingerprint(str(self.draft)),
             "device": chosen.type,  # A seed gives other random numbers on each kind of device.
@@ -69,22 +68,3 @@ class Settings:
         if not is_adapter(name, self.revision):
             return {}
         return {"base": fingerprint(Checkpoint.find(name, revision=self.revision).name)}
-
-
-def fingerprint(model: str, revision: str | None = None) -> str:
-    """A Hub repository's commit, or a hash of a folder's files, so that a model may move but not change."""
-    name = as_name(model)
-    if location := find_gguf(name, revision):
-        files = location.fetch()
-        if commit := location.commit_of(files[0]):
-            return f"{commit[:12]} of {location.name}"
-    elif Path(name).is_dir():
-        files = sorted({path for pattern in MODEL_FILES for path in Path(name).glob(pattern)})
-    else:
-        config = find_file(name, "config.json", revision) or find_file(name, "adapter_config.json", revision)
-        return f"{config.parent.name[:12] if config else 'unknown'} of {name}"
-    digest = hashlib.sha256()
-    for path in files:
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return f"files with hash {digest.hexdigest()[:16]}"

@@ -11,7 +11,7 @@ from helpers.errors import UsageError
 from helpers.loading.failures import explaining_failures, first_line, how_to_replace_files, why_not_downloaded
 from helpers.loading.files import refuse_lfs_pointers
 from helpers.loading.gguf.file import GgufFile
-from helpers.loading.gguf.finding import find_gguf
+from helpers.loading.gguf.finding import Location, find_gguf
 from helpers.loading.gguf.tokenizer import read_gguf_tokenizer
 from helpers.loading.hub import hub_options
 from helpers.loading.names import as_name
@@ -37,8 +37,13 @@ def load_saved_tokenizer(folder: str) -> Any:
     return load_tokenizer(folder, config=PreTrainedConfig())
 
 
+def find_gguf_tokenizer(name: str, revision: str | None = None) -> Location | None:
+    """A tokenizer is read from a GGUF file only if `name` is the file itself, and not its folder or repository."""
+    return find_gguf(name, revision) if name.endswith(".gguf") or Path(name).is_file() else None
+
+
 def load_tokenizer(name: str, revision: str | None = None, **options: Any) -> Any:
-    if (name.endswith(".gguf") or Path(name).is_file()) and (location := find_gguf(name, revision)):
+    if location := find_gguf_tokenizer(name, revision):
         return read_gguf_tokenizer(GgufFile.open(location))
     try:
         tokenizer = _read_tokenizer(name, revision, options)

@@ -10,9 +10,9 @@ import pytest
 
 from helpers import UsageError, load
 from helpers.jobs import progress
+from helpers.jobs.fingerprints import fingerprint
 from helpers.jobs.progress import Progress, open_progress, progress_path
 from helpers.jobs.rows import Answer
-from helpers.jobs.settings import fingerprint
 from tests.jobs.support import as_rows, expected_rows, read_rows, write_rows
 from tests.quant.support import save_adapter
 from tests.support import save_tiny, user

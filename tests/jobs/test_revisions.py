@@ -43,3 +43,11 @@ def test_the_other_commands_load_their_revision(command, repository, out):
     arguments = [word.format(model=NAME, out=out) for word in command.split()]
     result = CliRunner().invoke(app, [*arguments, "--revision", "v1"])
     assert "is a bert model" in f"{result.exception} {result.output}"
+
+
+def test_a_job_knows_a_tokenizer_on_the_hub_by_its_commit(generate, repository, source):
+    write_rows(source, as_rows(["Hi"]))
+    generate(tokenizer=NAME)
+    (repository / "refs" / "main").write_text(COMMITS["v1"])
+    with pytest.raises(helpers.UsageError, match=r"tokenizer was .aaa.* is now .bbb"):
+        generate(tokenizer=NAME)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import helpers
-from helpers.jobs.settings import fingerprint
+from helpers.jobs.fingerprints import fingerprint
 from helpers.loading.checkpoint import Checkpoint
 from tests.quant.gguf_support import MODELS, VOCABULARIES, assert_logits, rewrite
 from tests.support import save_tiny

@@ -42,7 +42,7 @@ def end_ids(file: GgufFile) -> list[int]:
 
 def read_gguf_tokenizer(file: GgufFile) -> Any:
     stored = {key.removeprefix(PREFIX): value for key, value in file.metadata.items() if key.startswith(PREFIX)}
-    cure = "pass tokenizer=, with the name or folder of the model that it was converted from"
+    cure = "pass tokenizer= (in a command, --tokenizer) with the name or folder of the model that it was converted from"
     if obstacle := _obstacle(stored):
         raise UsageError(f"{file.name} {obstacle}; {cure}.")
     try:
