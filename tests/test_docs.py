@@ -69,3 +69,10 @@ def test_links_lead_to_files_and_headings(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_advice_to_install_an_extra_keeps_the_install_editable():
+    """Without -e, pip replaces the clone's install with a copy, which a later `git pull` doesn't reach."""
+    texts = [path.read_text(encoding="utf-8") for path in [*PAGES, *ROOT.glob("helpers/**/*.py")]]
+    commands = re.findall(r"pip install [^`\n]*\.\[\w+\]", "\n".join(texts))
+    assert commands and all(" -e " in command for command in commands), commands

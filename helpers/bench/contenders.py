@@ -56,7 +56,7 @@ def _obstacle(name: str, subject: Subject) -> str | None:
         return "the baseline is in 16 bits already"
     if name.startswith("llama.cpp"):
         if not llama_cpp.is_installed():
-            return "not installed, or too old: pip install '.[bench]'"
+            return 'not installed, or too old: pip install -e ".[bench]"'
         if subject.device.type != "cpu" or Checkpoint.find(subject.model).config.model_type != "llama":
             return "compared only for Llama models on a CPU"
     return None
