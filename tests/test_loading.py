@@ -294,6 +294,7 @@ def test_another_tokenizer_may_be_passed(base, tmp_path):
     for tokenizer in (chatml_tokenizer(), tmp_path / "chatml"):
         assert helpers.load(base, tokenizer=tokenizer).tokenizer.eos_token == "<|im_end|>"
     assert "tokenizer is a dict" in refusal(base, tokenizer={})
+    assert "pass the folder that holds all" in refusal(base, tokenizer=tmp_path / "chatml" / "tokenizer.json")
 
 
 @pytest.mark.parametrize("function", ["diagnose", "merge_adapter"])

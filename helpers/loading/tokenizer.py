@@ -45,6 +45,8 @@ def find_gguf_tokenizer(name: str, revision: str | None = None) -> Location | No
 def load_tokenizer(name: str, revision: str | None = None, **options: Any) -> Any:
     if location := find_gguf_tokenizer(name, revision):
         return read_gguf_tokenizer(GgufFile.open(location))
+    if Path(name).is_file():  # transformers would read a lone tokenizer.json, with no end token and no chat template.
+        raise UsageError(f"{name} is a file, and not in GGUF; pass the folder that holds all of the tokenizer's files.")
     try:
         tokenizer = _read_tokenizer(name, revision, options)
     except UsageError:
