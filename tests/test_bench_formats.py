@@ -12,11 +12,13 @@ from typer.testing import CliRunner
 from helpers import UsageError, load
 from helpers.bench import contenders, feeding, formats, llama_cpp, quality, report, timing
 from helpers.bench.feeding import BackendSession, Steps
+from helpers.bench.gguf_files import write_gguf
 from helpers.bench.random_models import Sizes, save_random_model
 from helpers.bench.subject import Subject
 from helpers.bench.timing import Figure
 from helpers.cli import app
 from helpers.quant.damage import calibration_text
+from tests.quant.gguf_support import MODELS
 
 needs_llama_cpp = pytest.mark.skipif(not llama_cpp.is_installed(), reason="llama-cpp-python is not installed")
 IDS = list(range(256))
@@ -144,6 +146,40 @@ def test_the_section_runs_without_llama_cpp(subject, monkeypatch):
     assert {row["ops"] for row in rows} == {"TorchOps", "RoundingOps"}
     with pytest.raises(UsageError, match="add --contender fast"):
         list(formats.measure(subject, ["transformers"]))
+
+
+def test_a_quantized_model_is_refused(subject):
+    with pytest.raises(UsageError, match="already quantized"):
+        list(formats.measure(replace(subject, model=str(MODELS / "llama-Q4_0.gguf")), ["fast"]))
+
+
+@pytest.mark.parametrize("reader", ["ours", pytest.param("llama.cpp", marks=needs_llama_cpp)])
+def test_the_peers_file_keeps_biases_and_linear_rope_scaling(reader, tmp_path):
+    original = load(MODELS / "llama.gguf", device="cpu")
+    assert original.as_transformers().config.attention_bias and original.as_transformers().config.mlp_bias
+    write_gguf(original.as_transformers(), file := tmp_path / "peer.gguf")
+    if reader == "ours":
+        session = BackendSession(load(file, device="cpu", tokenizer=original.tokenizer).backend)
+    else:
+        session = llama_cpp.LlamaSession(llama_cpp.LlamaModel(file), 1, 50, flash_attention=False)
+    expected = BackendSession(original.backend).feed([IDS[:40]], 40)
+    torch.testing.assert_close(session.feed([IDS[:40]], 40), expected, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"model_type": "qwen2"}, "only for Llama"),
+        ({"hidden_act": "gelu"}, "activation gelu"),
+        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}}, "yarn RoPE"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "unquantized"),
+    ],
+)
+def test_llama_cpp_is_left_out_where_it_would_get_another_model(settings, reason, subject, tmp_path, monkeypatch):
+    monkeypatch.setattr(llama_cpp, "is_installed", lambda: True)
+    save_random_model(tmp_path / "other", Sizes(256, 64, 128, 1, 4, 2), **settings)
+    with pytest.raises(UsageError, match=reason):
+        contenders.prepare("llama.cpp F16", replace(subject, model=str(tmp_path / "other")))
 
 
 @needs_llama_cpp

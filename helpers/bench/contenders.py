@@ -11,7 +11,7 @@ from transformers import CompileConfig
 from helpers.aot.exporting import export
 from helpers.bench import llama_cpp
 from helpers.bench.feeding import BackendSession, Session
-from helpers.bench.gguf_files import gguf_bytes_read, write_gguf
+from helpers.bench.gguf_files import gguf_bytes_read, why_not_convertible, write_gguf
 from helpers.bench.prompts import SAMPLING
 from helpers.bench.subject import Subject, ignore_eos, transformers_generate
 from helpers.bench.timing import seconds
@@ -57,8 +57,9 @@ def _obstacle(name: str, subject: Subject) -> str | None:
     if name.startswith("llama.cpp"):
         if not llama_cpp.is_installed():
             return 'not installed, or too old: pip install -e ".[bench]"'
-        if subject.device.type != "cpu" or Checkpoint.find(subject.model).config.model_type != "llama":
-            return "compared only for Llama models on a CPU"
+        if subject.device.type != "cpu":
+            return "compared only on a CPU"
+        return why_not_convertible(Checkpoint.find(subject.model))
     return None
 
 

@@ -22,6 +22,11 @@ ONE_ROW_TITLE = "1 row"
 
 
 def measure(subject: Subject, names: Sequence[str]) -> Iterator[Figure]:
+    if not subject.is_random and Checkpoint.find(subject.model).quantized:
+        raise UsageError(
+            f"{subject.model} is already quantized, and the formats section rounds the weights itself; "
+            "pass the original model, or time this one with --only decode."
+        )
     reference = quality.reference_for(subject)
     subject = subject.on_disk()
     runners = _start(subject, names)

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from helpers.loading.checkpoint import Checkpoint
+
 GGUF_NAMES = {
     "input_layernorm": "attn_norm",
     "self_attn.q_proj": "attn_q",
@@ -16,6 +18,22 @@ GGUF_NAMES = {
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
 }
+ROPE_TYPES = ("default", "linear", "llama3")
+"""The kinds of RoPE that only divide each frequency by a constant."""
+
+
+def why_not_convertible(checkpoint: Checkpoint) -> str | None:
+    """Name whatever `write_gguf` would lose. llama.cpp would then run another model, and its KL would be unfair."""
+    config = checkpoint.config
+    if config.model_type != "llama":
+        return "compared only for Llama models"
+    if checkpoint.quantized or checkpoint.adapter:
+        return "compared only for an unquantized model with no adapter"
+    if config.hidden_act != "silu":
+        return f"not compared for the activation {config.hidden_act}"
+    if config.rope_parameters["rope_type"] not in ROPE_TYPES:
+        return f"not compared for {config.rope_parameters['rope_type']} RoPE scaling"
+    return None
 
 
 def write_gguf(model: Any, path: Path) -> None:
@@ -37,20 +55,20 @@ def write_gguf(model: Any, path: Path) -> None:
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(float(config.rope_parameters["rope_theta"]))
 
-    tensors = {"token_embd": body.embed_tokens.weight, "output_norm": body.norm.weight}
+    tensors = {"token_embd.weight": body.embed_tokens.weight, "output_norm.weight": body.norm.weight}
     if not config.tie_word_embeddings:
-        tensors["output"] = model.lm_head.weight
+        tensors["output.weight"] = model.lm_head.weight
     if config.rope_parameters["rope_type"] != "default":
-        tensors["rope_freqs"] = _rope_divisors(model)
+        tensors["rope_freqs.weight"] = _rope_divisors(model)
     for index, layer in enumerate(body.layers):
         for hf_name, gguf_name in GGUF_NAMES.items():
-            weight = layer.get_submodule(hf_name).weight
-            if gguf_name in ("attn_q", "attn_k"):
-                weight = _interleave_halves(weight, config.head_dim)
-            tensors[f"blk.{index}.{gguf_name}"] = weight
-    for name, weight in tensors.items():
-        stored = gguf.GGMLQuantizationType["F16" if weight.ndim == 2 else "F32"]
-        writer.add_tensor(f"{name}.weight", gguf.quantize(weight.detach().float().numpy(), stored), raw_dtype=stored)
+            for weight_or_bias, tensor in layer.get_submodule(hf_name).named_parameters():
+                if gguf_name in ("attn_q", "attn_k"):
+                    tensor = _interleave_halves(tensor, config.head_dim)
+                tensors[f"blk.{index}.{gguf_name}.{weight_or_bias}"] = tensor
+    for name, tensor in tensors.items():
+        stored = gguf.GGMLQuantizationType["F16" if tensor.ndim == 2 else "F32"]
+        writer.add_tensor(name, gguf.quantize(tensor.detach().float().numpy(), stored), raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
