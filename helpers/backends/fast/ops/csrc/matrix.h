@@ -44,6 +44,7 @@ inline void read_quantization(const OptionalTensor* tensors, Matrix& matrix) {
   const bool is_gptq_or_nf4 = matrix.dtype == at::kInt && !matrix.rounds_activations();
   TORCH_CHECK(is_gptq_or_nf4 || matrix.group_size == GROUP, "these weights need groups of ", GROUP);
   TORCH_CHECK(matrix.bits == 4 || matrix.bits == 8 || (matrix.bits == 2 && is_gptq_or_nf4), "bits must be 4 or 8");
+  TORCH_CHECK(!matrix.levels || matrix.bits == 4, "NF4's codes must have 4 bits");
   if (is_gptq_or_nf4 && tensors[SCALES]->scalar_type() == at::kFloat)
     matrix.wide_scales = checked_data<float>(tensors[SCALES], group_shape, "scales");
   else matrix.scales = checked_data<at::Half>(tensors[SCALES], group_shape, "scales");

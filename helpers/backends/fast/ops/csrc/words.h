@@ -3,9 +3,8 @@
 
 #include <cstring>
 
+#include "level_table.h"
 #include "matrix.h"
-// dot.h needs LANES.
-#include "dot.h"
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 
@@ -21,21 +20,6 @@ C10_ALWAYS_INLINE Vec to_float(Ints integers) {
   return Vec::loadu(&floats);
 }
 
-// table[code], for the code in the low 4 bits of each lane.
-C10_ALWAYS_INLINE Vec look_up(const float* table, Ints codes) {
-#if defined(CPU_CAPABILITY_AVX512)
-  return _mm512_permutexvar_ps((__m512i)codes, _mm512_loadu_ps(table));
-#elif defined(CPU_CAPABILITY_AVX2)  // Look in both halves of the table, and let the code's fourth bit choose.
-  const __m256 low = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table), (__m256i)codes);
-  const __m256 high = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table + 8), (__m256i)codes);
-  return _mm256_blendv_ps(low, high, (__m256)((Words)codes << 28));
-#else
-  float values[LANES];
-  for (int lane = 0; lane < LANES; lane++) values[lane] = table[codes[lane] & 15];
-  return Vec::loadu(values);
-#endif
-}
-
 // TorchOps.gptq_linear and nf4_linear, with fp32 activations. One multiplication by the scale serves a group's sum.
 template <bool IsNf4>
 struct WordProduct : Product {
@@ -44,6 +28,7 @@ struct WordProduct : Product {
   static constexpr int32_t BITS_OF_2_TO_THE_23 = 0x4b000000;
   const int64_t words_per_panel = num_words(), groups_per_panel = num_groups();
   const Ints shifts = Ints{} + static_cast<int>(bits), masks = ((Ints{} + 1) << shifts) - 1;
+  const LevelTable table{levels};
 
   C10_ALWAYS_INLINE const int32_t* words_at(int64_t panel, int64_t word) const {
     return static_cast<const int32_t*>(weight) + (panel * words_per_panel + word) * PANEL;
@@ -61,7 +46,7 @@ struct WordProduct : Product {
 
   // The weight in each word's lowest field, divided by its scale.
   C10_ALWAYS_INLINE Vec lowest_field(Ints words, Vec zero) const {
-    if constexpr (IsNf4) return look_up(levels, words);
+    if constexpr (IsNf4) return table.look_up(words);
     const Ints level = (words & masks) | BITS_OF_2_TO_THE_23;
     return read_as<Vec>(&level) - zero;
   }
@@ -70,6 +55,28 @@ struct WordProduct : Product {
     const Ints words = read_as<Ints>(words_at(panel, input * bits / 32) + lane) >> static_cast<int>(input * bits % 32);
     const int64_t group = input / group_size;
     return lowest_field(words, zero_at(panel, group, lane)) * scale_at(panel, group, lane);
+  }
+
+  // Add one word's products to the sums. The word holds `count` inputs, starting with input `first`.
+  template <int Rows, int Vecs>
+  C10_ALWAYS_INLINE void add_word(Vec (&sums)[Rows][Vecs], Ints (&words)[Vecs], const Vec (&zero)[Vecs],
+                                  int64_t first_row, int64_t first, int64_t count) const {
+    const float* activations = x + first_row * inputs + first;
+    if (IsNf4 && count == CODES_PER_WORD) {
+      UNROLLED for (int v = 0; v < Vecs; v++) {
+        Vec weights[CODES_PER_WORD];
+        table.look_up_words(words[v], weights);
+        UNROLLED for (int k = 0; k < CODES_PER_WORD; k++)
+          UNROLLED for (int row = 0; row < Rows; row++)
+            sums[row][v] = at::vec::fmadd(Vec(activations[row * inputs + k]), weights[k], sums[row][v]);
+      }
+    } else {
+      accumulate(sums, activations, inputs, count, [&](int64_t, int v) {
+        const Vec weights = lowest_field(words[v], zero[v]);
+        words[v] >>= shifts;
+        return weights;
+      });
+    }
   }
 
   template <int Rows, int Panels>
@@ -91,12 +98,8 @@ struct WordProduct : Product {
           if (v * LANES % 16 == 0) prefetcher.passing<Panels>(address);
           words[v] = read_as<Ints>(address);
         }
-        const int64_t first = word * fields, count = std::min(fields, inputs - first);
-        accumulate(sums, x + first_row * inputs + first, inputs, count, [&](int64_t, int v) {
-          const Vec weights = lowest_field(words[v], zero[v]);
-          words[v] >>= shifts;
-          return weights;
-        });
+        const int64_t first = word * fields;
+        add_word(sums, words, zero, first_row, first, std::min(fields, inputs - first));
       }
       for_each_sum<Rows, Vecs>([&](int row, int v) {
         totals[row][v] = at::vec::fmadd(sums[row][v], scale_at(panel_of(v), group, lane_of(v)), totals[row][v]);
