@@ -23,7 +23,7 @@ ROPE_TYPES = ("default", "linear", "llama3")
 
 
 def why_not_convertible(checkpoint: Checkpoint) -> str | None:
-    """Name whatever `write_gguf` would lose. llama.cpp would then run another model, and its KL would be unfair."""
+    """Name any setting that `write_gguf` would lose. Without that setting, llama.cpp would run a different model."""
     config = checkpoint.config
     if config.model_type != "llama":
         return "compared only for Llama models"

@@ -1,4 +1,4 @@
-"""Naming a model or a tokenizer by its contents, so that between a job's runs it may move but not change."""
+"""Naming a model or a tokenizer by its contents. Between a job's runs, those files may move but may not change."""
 
 import hashlib
 from collections.abc import Iterable
@@ -43,7 +43,7 @@ def _of_folder(folder: Path, patterns: Iterable[str]) -> str:
 
 
 def _of_repository(name: str, revision: str | None, filenames: Iterable[str]) -> str:
-    """The cache keeps each file in a folder that is named after its commit."""
+    """The Hub's cache keeps each file in a folder that is named after the repository's commit."""
     for filename in filenames:
         if file := find_file(name, filename, revision):
             return f"{file.parent.name[:12]} of {name}"

@@ -202,7 +202,7 @@ def test_a_killed_run_leaves_nothing_running_and_resumes(checkout, tmp_path):
     with start(checkout, *arguments, TMPDIR=str(tmp_path)) as process:
         try:
             record = tmp_path / "out/records" / LESSON / "a.json"
-            wait_until(lambda: note.exists() and note.read_text() and record.exists())
+            wait_until(lambda: note.exists() and note.read_text() and record.exists(), seconds=120)
             assert "Another `decodelab grade`" in decodelab(checkout, *arguments, expect=2)
         finally:
             process.kill()

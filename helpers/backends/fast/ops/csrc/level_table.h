@@ -12,7 +12,7 @@ struct LevelTable {
   alignas(32) uint8_t byte_tables[4][16];  // byte_tables[b][code] is byte b of levels[code].
 
   explicit LevelTable(const float* levels) : levels(levels) {
-    if (!levels) return;
+    if (!levels) return;  // A GPTQ matrix has no table of levels.
     for (int code = 0; code < 16; code++)
       for (int b = 0; b < 4; b++) byte_tables[b][code] = reinterpret_cast<const uint8_t*>(levels + code)[b];
   }
@@ -35,8 +35,8 @@ struct LevelTable {
   // values[k] is the level of code k in each lane's word.
   C10_ALWAYS_INLINE void look_up_words(Ints words, Vec (&values)[CODES_PER_WORD]) const {
 #if defined(CPU_CAPABILITY_AVX2)
-    // AVX2 looks up bytes much faster than floats. So look up each of a level's four bytes, and then join them.
-    // First put the first bytes of four words side by side, then their second bytes, and so on.
+    // AVX2 looks up bytes much faster than floats. So look up each of a level's four bytes, and join those bytes.
+    // The transpose puts byte 0 of four words side by side, then byte 1 of those words, and so on.
     const __m128i transpose = _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
     const Ints transposed = (Ints)_mm256_shuffle_epi8((__m256i)words, _mm256_broadcastsi128_si256(transpose));
     UNROLLED for (int odd = 0; odd < 2; odd++) {  // A byte holds an even-numbered code and an odd-numbered code.
