@@ -4,10 +4,11 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
-from helpers.completion import DEFAULT_MAX_NEW_TOKENS, Completion, Options, Reply, make_drafter
+from helpers.completion import Completion, Reply
 from helpers.decoding.backend import Backend
 from helpers.decoding.speculative import Drafter
 from helpers.errors import UsageError, require_count
+from helpers.options import DEFAULT_MAX_NEW_TOKENS, Options, make_drafter
 from helpers.text.messages import Message, check_messages
 from helpers.text.templates import Template
 from helpers.text.window import Window

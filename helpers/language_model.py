@@ -9,10 +9,11 @@ from tqdm.auto import tqdm
 
 from helpers.backends.hf.backend import TransformersBackend
 from helpers.chat import Chat
-from helpers.completion import DEFAULT_MAX_NEW_TOKENS, Completion, Options, Reply
+from helpers.completion import Completion, Piece, Reply
 from helpers.decoding.backend import Backend
 from helpers.decoding.engine import DEFAULT_BATCH_SIZE, DEFAULT_TOKEN_BUDGET
 from helpers.errors import UsageError, blaming
+from helpers.options import DEFAULT_MAX_NEW_TOKENS, Options
 from helpers.text.messages import Message, Prompt
 from helpers.text.templates import Template
 from helpers.text_engine import TextEngine
@@ -47,6 +48,9 @@ class LanguageModel:
         batch_size: int | None = None,
         draft: "str | LanguageModel | None" = None,
         *,
+        logprobs: int | None = None,
+        tools: Sequence[Any] | None = None,
+        template_args: Mapping[str, Any] | None = None,
         progress: bool = False,
     ) -> list[Completion]:
         """Complete each prompt: a string, continued as it is, or a list of {"role", "content"} messages.
@@ -63,6 +67,9 @@ class LanguageModel:
             stop,
             stop_ids,
             draft,
+            logprobs=logprobs,
+            tools=tools,
+            template_args=template_args,
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
@@ -90,7 +97,7 @@ class LanguageModel:
         seed: int | None = None,
         template: str | None = None,
         **options: Any,
-    ) -> Iterator[str]:
+    ) -> Iterator[Piece]:
         """Yield one reply in pieces, which join to the `.text` that `generate` gives with the same options."""
         checked = Options(self.backend, Template(self.tokenizer, template), **options)
         return self.engine().stream(checked.start(prompt, max_new_tokens, seed))

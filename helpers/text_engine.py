@@ -3,11 +3,12 @@
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
-from helpers.completion import DEFAULT_MAX_NEW_TOKENS, Options, Reply
+from helpers.completion import Piece, Reply
 from helpers.decoding.backend import Backend
 from helpers.decoding.engine import DEFAULT_BATCH_SIZE, DEFAULT_TOKEN_BUDGET, Engine
 from helpers.decoding.request import Request
 from helpers.errors import UsageError, require_count
+from helpers.options import DEFAULT_MAX_NEW_TOKENS, Options
 from helpers.text.messages import Prompt
 from helpers.text.templates import Template
 
@@ -17,7 +18,7 @@ class Update(NamedTuple):
 
     request: Reply
     """What `add` returned. If the reply has just ended, its `finish_reason` is set."""
-    text: str
+    text: Piece
     token_ids: list[int]
 
 
@@ -82,18 +83,18 @@ class TextEngine:
             if reply is None:  # Another thread has aborted it during the step.
                 continue
             num_before = len(reply.token_ids)
-            text = reply.read([sample.token_id for sample in samples])
+            text = reply.read(samples)
             updates.append(Update(reply, text, reply.token_ids[num_before:]))
             if reply.finish_reason:
                 self.abort(reply)  # The engine can't see a stop string, so it may still be running the request.
         return updates
 
-    def stream(self, reply: Reply) -> Generator[str, None, None]:
+    def stream(self, reply: Reply) -> Generator[Piece, None, None]:
         """Run an engine that has no other request to the end of `reply`, and yield its text in pieces."""
         self.enqueue(reply)
         try:
             while self.has_work:
-                yield from (update.text for update in self.step() if update.text)
+                yield from (update.text for update in self.step() if update.text.has_news)
         finally:
             self.abort(reply)
         if reply.error:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
-from helpers.completion import Options, Reply
+from helpers.completion import Reply
 from helpers.errors import UsageError
 from helpers.jobs.rows import Answer, Row, answered, failed
+from helpers.options import Options
 from helpers.text_engine import TextEngine
 
 Record = Callable[[Answer], None]

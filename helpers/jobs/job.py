@@ -12,7 +12,6 @@ from typing import IO, Any
 import rich.progress
 from rich.console import Console
 
-from helpers.completion import Options
 from helpers.decoding.engine import DEFAULT_BATCH_SIZE
 from helpers.errors import UsageError
 from helpers.jobs import team
@@ -23,6 +22,7 @@ from helpers.jobs.rows import Answer, read_rows, survey
 from helpers.jobs.settings import Settings
 from helpers.jobs.work_queue import WorkQueue, count_copies
 from helpers.loading.devices import pick_device
+from helpers.options import Options
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-from helpers.completion import Options
 from helpers.decoding.sampling import Sampling
 from helpers.jobs.fingerprints import fingerprint, tokenizer_fingerprint
 from helpers.loader import load
@@ -12,6 +11,7 @@ from helpers.loading.adapters import is_adapter
 from helpers.loading.checkpoint import Checkpoint
 from helpers.loading.devices import dtype_name, pick_device, pick_dtype, pick_fast_device
 from helpers.loading.names import as_name
+from helpers.options import Options
 from helpers.text.templates import Template
 
 

@@ -8,8 +8,8 @@ from contextlib import closing, suppress
 from itertools import islice
 from threading import Lock
 
-from helpers.completion import Options
 from helpers.jobs.rows import Row
+from helpers.options import Options
 
 BATCHES_PER_CHUNK = 8
 """A larger chunk sorts into batches with less padding, but leaves one process more to finish alone at the end."""

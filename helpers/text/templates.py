@@ -1,8 +1,8 @@
 """From a prompt to the token ids that the model was trained to expect, and from there to the reply's text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jinja2
 
@@ -43,6 +43,17 @@ class PromptTooLong(UsageError):
     """A prompt so far past the context that it was not encoded."""
 
 
+class Preamble(NamedTuple):
+    """What a reply writes before its answer. A constraint leaves the reasoning free, and holds the answer."""
+
+    open_reasoning: str | None = None
+    """The text that starts the reasoning: empty if the prompt has started it, and None if the reply has none."""
+    close_reasoning: str = ""
+    """The text that ends the reasoning, with any whitespace that follows it."""
+    open_answer: str = ""
+    """The text that must come before the answer, with or without reasoning."""
+
+
 class Template:
     """A tokenizer with a chat format: its own (None), "user-bot", or Jinja source. Threads may share one."""
 
@@ -57,6 +68,23 @@ class Template:
         self._encoder = Encoder(tokenizer)
         self._controls = ControlTokens(self._encoder, self._render_if_possible([QUESTION, ANSWER, QUESTION]))
         self._prefix = self._encoder.automatic_prefix()
+
+    def using(self, tools: Sequence[Any] | None, template_args: Mapping[str, Any] | None) -> Self:
+        """Return this template with tools and arguments. None keeps what the template has."""
+        if tools or template_args:
+            raise NotImplementedError
+        return self
+
+    def preamble(self, prompt: Prompt, prompt_ids: Sequence[int]) -> Preamble:
+        return Preamble()
+
+    def encode_continued(self, prompt: Prompt, continuation: str) -> list[int]:
+        """Encode a prompt and the start of its reply as one text. After messages, `continuation` stays text."""
+        if isinstance(prompt, str):
+            return self._with_prefix(self._encoder.encode(prompt + continuation))
+        reply = {"role": "assistant", "content": continuation}
+        ids = self._controls.encode([*prompt, reply], lambda both: self.render(both[:-1]) + both[-1]["content"])
+        return self._with_prefix(ids) if self._plain else ids
 
     def encode(self, prompt: Prompt, context_length: int | None = None) -> list[int]:
         """Encode a string as it is, or a conversation up to the start of the assistant's reply.
@@ -133,7 +161,9 @@ class Template:
         """The ids that end a reply: the end tokens, and each stop string that is exactly one control token."""
         return self.end_ids | {self._controls.ids[stop] for stop in stops if stop in self._controls.ids}
 
-    def reply_text(self, prompt: Prompt, prompt_ids: Sequence[int], stops: Sequence[str]) -> ReplyText:
+    def reply_text(
+        self, prompt: Prompt, prompt_ids: Sequence[int], stops: Sequence[str], constrained: bool = False
+    ) -> ReplyText:
         """Prepare to read the reply. A reply to a string continues that string, and a chat reply starts a new text."""
         context = prompt_ids if isinstance(prompt, str) or self._plain else ()
         detokenizer, special = Detokenizer(self.tokenizer, context), self._controls.special
