@@ -14,6 +14,7 @@ from helpers.decoding.backend import Backend
 from helpers.decoding.engine import DEFAULT_BATCH_SIZE, DEFAULT_TOKEN_BUDGET
 from helpers.errors import UsageError, blaming
 from helpers.options import DEFAULT_MAX_NEW_TOKENS, Options
+from helpers.scoring import Score, score
 from helpers.text.messages import Message, Prompt
 from helpers.text.templates import Template
 from helpers.text_engine import TextEngine
@@ -51,13 +52,19 @@ class LanguageModel:
         logprobs: int | None = None,
         tools: Sequence[Any] | None = None,
         template_args: Mapping[str, Any] | None = None,
+        schema: Any = None,
+        regex: str | None = None,
+        choices: Sequence[str] | None = None,
         progress: bool = False,
     ) -> list[Completion]:
-        """Complete each prompt: a string, continued as it is, or a list of {"role", "content"} messages.
+        """Complete each prompt: a string or token ids, continued as they are, or a list of messages.
 
         A prompt gets the same reply whatever its neighbours, its place in the list and the batch size.
         `max_new_tokens` and `seed` are one value, or one for each prompt. `draft` is "lookup" or a smaller model,
         whose guesses are checked several at a time. `progress` draws a bar of the finished prompts.
+
+        `logprobs=k` reports each token's logprob and the best k tokens. `tools` and `template_args` go to the chat
+        template. With a JSON `schema`, a `regex` or `choices`, a reply can stop only where it fits that constraint.
         """
         prompts = _as_list_of_prompts(prompts)
         engine = self.engine(DEFAULT_BATCH_SIZE if batch_size is None else batch_size)
@@ -70,6 +77,9 @@ class LanguageModel:
             logprobs=logprobs,
             tools=tools,
             template_args=template_args,
+            schema=schema,
+            regex=regex,
+            choices=choices,
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
@@ -101,6 +111,23 @@ class LanguageModel:
         """Yield one reply in pieces, which join to the `.text` that `generate` gives with the same options."""
         checked = Options(self.backend, Template(self.tokenizer, template), **options)
         return self.engine().stream(checked.start(prompt, max_new_tokens, seed))
+
+    def score(
+        self,
+        prompt: Prompt,
+        continuations: Iterable[str | Sequence[int]],
+        *,
+        template: str | None = None,
+        tools: Sequence[Any] | None = None,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> list[Score]:
+        """Give the logprob of each continuation after the prompt, which is computed once.
+
+        The two are encoded as one text, and a token that spans the join is scored whole. After messages, a continuation
+        is the start of the assistant's reply. An empty prompt means the start of a text.
+        """
+        chat_template = Template(self.tokenizer, template).using(tools, template_args)
+        return score(self.backend, chat_template, prompt, continuations)
 
     def engine(self, batch_size: int = DEFAULT_BATCH_SIZE, token_budget: int = DEFAULT_TOKEN_BUDGET) -> TextEngine:
         """Make an engine that the caller drives with `add`, `abort` and `step`.

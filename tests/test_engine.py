@@ -202,7 +202,7 @@ def test_the_progress_bar_counts_prompts_and_is_off_by_default(capsys):
 def test_logprobs_are_the_models_own_and_a_mask_binds_only_its_request():
     lm = tiny_lm()
     allowed = torch.arange(lm.backend.vocab_size) < 3
-    masked = Request([5, 6], 1, sampling=Sampling(temperature=3.0), num_logprobs=2, token_mask=lambda: allowed)
+    masked = Request([5, 6], 1, sampling=Sampling(temperature=3.0), num_logprobs=2, token_mask=lambda reply: allowed)
     plain = Request([5, 6], 1)
     engine = Engine(lm.backend)
     engine.add(masked)

@@ -130,7 +130,7 @@ def test_a_change_of_batch_is_one_queued_copy_and_a_prefill_chunk_adds_no_wait(s
 def test_token_masks_are_one_more_queued_copy():
     requests = mixed_requests(8)
     for request in requests[:3]:
-        request.token_mask = lambda: torch.arange(VOCAB) < 5
+        request.token_mask = lambda reply: torch.arange(VOCAB) < 5
     engine = engine_with(requests)
     with stand_in_gpu() as counts:
         engine.step()

@@ -44,8 +44,8 @@ class Engine:
         return len(self.scheduler.waiting) + len(self.scheduler.running)
 
     def add(self, request: Request, drafter: Drafter | None = None) -> None:
-        """Queue a request. Checking a draft applies no mask and gives no logprobs, so those requests don't draft."""
-        if drafter and request.token_mask is None and request.num_logprobs is None:
+        """Queue a request. With a drafter, it runs alone."""
+        if drafter:
             self._speculators[request] = Speculator(drafter)
             request.runs_alone = True
         self.scheduler.waiting.append(request)
@@ -78,8 +78,8 @@ class Engine:
     def _run(self, counts: dict[Request, int]) -> list[Output]:
         first = next(iter(counts))
         if first in self._speculators and counts[first] == first.num_uncached:
-            tokens = self._speculators[first].step(self.backend, self.cache, first, self.sampler)
-            return self._append(first, [Sample(token) for token in tokens])
+            samples = self._speculators[first].step(self.backend, self.cache, first, self.sampler)
+            return self._append(first, samples)
 
         feeds = {}
         for request, count in counts.items():
@@ -94,7 +94,7 @@ class Engine:
         outputs = []
         for request, sample in zip(counts, self.sampler.sample(logits, ready), strict=True):
             if sample is None:
-                outputs += self._fail(request, BadLogitsError())
+                outputs += self._fail(request, request.error or BadLogitsError())
             elif not request.num_uncached:
                 outputs += self._append(request, [sample])
         return outputs

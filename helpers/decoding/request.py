@@ -1,6 +1,6 @@
 """One prompt on its way through the engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Literal
@@ -25,8 +25,8 @@ class Request:
     seed: int = 0
     num_logprobs: int | None = None
     """If set, each token comes with its logprob, and with the logprobs of this many best tokens."""
-    token_mask: Callable[[], Bool[Tensor, " vocab"]] | None = None
-    """If set, it is called before each token is chosen, and returns which tokens are allowed."""
+    token_mask: Callable[[Sequence[int]], Bool[Tensor, " vocab"]] | None = None
+    """If set, it takes the reply so far, and returns which tokens may come next."""
     sequence: int = field(default_factory=_sequence_numbers.__next__)
     """The request's number in the cache."""
     keeps_sequence: bool = False

@@ -5,17 +5,17 @@ On a GPU, the sampler's ops queue up behind the forward pass, and the host waits
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from helpers.axes import Float, Int
+from helpers.axes import Bool, Float, Int
 from helpers.decoding.request import Request
 from helpers.decoding.sampling import process_logits
 from helpers.decoding.sampling_batch import SamplingBatch
-from helpers.decoding.transfers import read_back, to_device
+from helpers.decoding.transfers import read_back, send, to_device
 from helpers.errors import UsageError
 
 
@@ -62,6 +62,10 @@ class Sampler:
     ) -> Float[Tensor, "position vocab"]:
         """Process one request's logits as if it had generated `guesses`. The last row follows the last guess."""
         batch = self._batch([request], logits)
+        if request.token_mask:
+            lengths = range(len(guesses) + 1)[-len(logits) :]
+            allowed = [request.token_mask([*request.reply, *guesses[:length]]) for length in lengths]
+            logits = _keep_allowed(logits, allowed)
         seen = None
         if batch.seen is not None:
             seen = batch.seen.repeat(len(guesses) + 1, 1)
@@ -69,6 +73,14 @@ class Sampler:
                 seen[index + 1 :, token].fill_(True)
             seen = seen[-len(logits) :]
         return process_logits(logits, batch.samplings * len(logits), seen, batch.settings.expand(len(logits), -1))
+
+    def describe(self, logits: Float[Tensor, "position vocab"], request: Request, tokens: list[int]) -> list[Sample]:
+        """Make samples of the tokens that a draft has settled, with their logprobs if the request asked for them."""
+        if request.num_logprobs is None:
+            return [Sample(token) for token in tokens]
+        (ids,) = send(tokens, device=logits.device)
+        columns = read_back(*_logprobs(logits[: len(tokens)], ids.long(), [request]))
+        return [_with_logprobs(request, *row) for row in zip(tokens, *columns, strict=True)]
 
     def generator(self, request: Request, device: torch.device) -> torch.Generator:
         """The request's generator, which lives on the device that first asked for it."""
@@ -106,12 +118,24 @@ def gumbel_noise(generators: Sequence[torch.Generator], vocab_size: int) -> Floa
 
 
 def _apply_masks(logits: Float[Tensor, "row vocab"], requests: Sequence[Request | None]) -> Float[Tensor, "row vocab"]:
-    masks = [request.token_mask if request else None for request in requests]
-    if not any(masks):
+    """A mask that fails leaves its error with its request, and allows no token, so that the row gives no sample."""
+    if not any(request and request.token_mask for request in requests):
         return logits
-    everything = torch.ones(logits.shape[1], dtype=torch.bool)
-    allowed = torch.stack([mask() if mask else everything for mask in masks])
-    return logits.masked_fill(~to_device(allowed, logits.device), -math.inf)
+    everything = torch.ones(logits.shape[1], dtype=torch.bool, device="cpu")
+    allowed = [everything] * len(requests)
+    for row, request in enumerate(requests):
+        if request and request.token_mask:
+            try:
+                allowed[row] = request.token_mask(request.reply)
+            except UsageError as error:
+                request.error, allowed[row] = error.with_traceback(None), ~everything
+    return _keep_allowed(logits, allowed)
+
+
+def _keep_allowed(
+    logits: Float[Tensor, "row vocab"], allowed: list[Bool[Tensor, " vocab"]]
+) -> Float[Tensor, "row vocab"]:
+    return torch.where(to_device(torch.stack(allowed), logits.device), logits, -math.inf)
 
 
 def _logprobs(
@@ -126,16 +150,16 @@ def _logprobs(
     return [logprobs.gather(1, tokens[:, None])[:, 0], top.indices, top.values]
 
 
-def _as_sample(
-    request: Request | None,
-    score: float,
-    token: int,
-    logprob: float | None = None,
-    top_ids: Sequence[int] = (),
-    top_logprobs: Sequence[float] = (),
-) -> Sample | None:
+def _as_sample(request: Request | None, score: float, token: int, *logprobs: Any) -> Sample | None:
     if math.isnan(score) or (request and math.isinf(score)):
         return None
     if request is None or request.num_logprobs is None:
         return Sample(token)
+    return _with_logprobs(request, token, *logprobs)
+
+
+def _with_logprobs(
+    request: Request, token: int, logprob: float, top_ids: Sequence[int], top_logprobs: Sequence[float]
+) -> Sample:
+    """The batch may have listed more of the best tokens than this request asked for."""
     return Sample(token, logprob, dict(zip(top_ids[: request.num_logprobs], top_logprobs, strict=False)))

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from helpers.axes import Float
 from helpers.decoding.backend import Backend, Cache
 from helpers.decoding.request import Request
-from helpers.decoding.sampler import BadLogitsError, Sampler, gumbel_noise
+from helpers.decoding.sampler import BadLogitsError, Sample, Sampler, gumbel_noise
 from helpers.decoding.transfers import read_back
 
 FIRST_DRAFT_LENGTH = 3
@@ -37,18 +37,18 @@ class Speculator:
         self.drafter = drafter
         self.draft_length = FIRST_DRAFT_LENGTH
 
-    def step(self, backend: Backend[Cache], cache: Cache, request: Request, sampler: Sampler) -> list[int]:
+    def step(self, backend: Backend[Cache], cache: Cache, request: Request, sampler: Sampler) -> list[Sample]:
         """Feed the request's uncached tokens and a draft, and return the tokens that this one pass has settled."""
         draft = self.drafter.propose(request, self._max_length(backend, request), sampler)
         feed = request.tokens[request.num_cached :] + draft.tokens
         logits = backend.forward(cache, {request.sequence: feed}, last=len(draft.tokens) + 1)[0]
-        logits = sampler.process_ahead(logits, request, draft.tokens)
+        scores = sampler.process_ahead(logits, request, draft.tokens)
 
         if request.sampling.greedy:
-            settled = verify_greedy(draft.tokens, choose_greedily(logits))
+            settled = verify_greedy(draft.tokens, choose_greedily(scores))
         else:
             generator = sampler.generator(request, logits.device)
-            settled = verify_sampled(draft, logits.softmax(dim=-1).to(generator.device), generator)
+            settled = verify_sampled(draft, scores.softmax(dim=-1).to(generator.device), generator)
 
         num_accepted = len(settled) - 1
         request.num_cached = cache.crop(request.sequence, len(request.tokens) + num_accepted)
@@ -56,7 +56,7 @@ class Speculator:
             self.draft_length = num_accepted + 1
         elif draft.tokens:
             self.draft_length = min(2 * self.draft_length + 1, MAX_DRAFT_LENGTH)
-        return settled
+        return sampler.describe(logits, request, settled)
 
     def _max_length(self, backend: Backend, request: Request) -> int:
         room = request.max_new_tokens - request.num_generated - 1  # The pass adds one token of its own.

@@ -9,6 +9,8 @@ PIECE_LENGTH = 2**16
 """A long text is measured this many characters at a time, since encoding takes over 100 bytes for each character."""
 TOKENS_PER_CUT = 8
 """Cutting a text can split a word, which adds a few tokens."""
+BOUNDARY = "\0"
+"""A character that tokenizers almost never join to the text after it."""
 
 _COPIES: WeakKeyDictionary[Any, tuple[object, dict[bool, Tokenizer]]] = WeakKeyDictionary()
 """For each tokenizer: its settings when it was copied, and its copies by their `split_special_tokens`."""
@@ -35,6 +37,12 @@ class Encoder:
             )
         copy = self._copies[split_special_tokens]
         return copy.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids  # A batch releases the GIL.
+
+    def encode_inside(self, text: str) -> list[int]:
+        """Encode text that follows other tokens, without the space that SentencePiece puts at a text's start."""
+        marker = self.encode(BOUNDARY)
+        marked = self.encode(BOUNDARY + text)
+        return marked[len(marker) :] if marked[: len(marker)] == marker else self.encode(text)
 
     def automatic_prefix(self) -> list[int]:
         """The ids that `add_special_tokens` puts before any text."""

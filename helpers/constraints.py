@@ -1,0 +1,42 @@
+"""A grammar as the sampler sees it: given the reply so far, a mask of the tokens that may come next."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from helpers.axes import Bool
+from helpers.text.grammar import Grammar
+from helpers.text.joining import shared_length
+from helpers.text.templates import Preamble
+
+
+class GrammarMask:
+    """Follows one reply. Its matcher moves back as well as forward, so a draft can be tried and then dropped."""
+
+    def __init__(self, grammar: Grammar, preamble: Preamble, end_ids: frozenset[int]) -> None:
+        self._grammar, self._end_ids = grammar, end_ids
+        self._matcher = grammar.matcher(preamble)
+        self._consumed: list[int] = []
+
+    def allowed(self, reply: Sequence[int]) -> Bool[Tensor, " vocab"]:
+        """Mark the tokens that can follow `reply`. An end token is among them only if the reply is complete.
+
+        A draft may break the grammar, or run past an end token. The mask is then that of the last valid position,
+        and does no harm, because the draft is cut there.
+        """
+        self._move_to(list(reply))
+        bias = self._matcher.compute_logit_bias()  # A byte for each token, which is 0 if the token is ruled out.
+        if self._matcher.is_error():
+            raise self._grammar.refusal(self._matcher)
+        return torch.frombuffer(bytearray(bias), dtype=torch.uint8).bool()
+
+    def _move_to(self, reply: list[int]) -> None:
+        if reply[: len(self._consumed)] != self._consumed:
+            num_shared = shared_length(self._consumed, reply)
+            self._matcher.rollback(len(self._consumed) - num_shared)
+            del self._consumed[num_shared:]
+        for token in reply[len(self._consumed) :]:
+            if token in self._end_ids or not self._matcher.try_consume_tokens([token]):
+                break
+            self._consumed.append(token)

@@ -1,0 +1,50 @@
+"""How likely a model finds text that the caller supplies."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from helpers.decoding.backend import Backend
+from helpers.decoding.teacher_forcing import TeacherForcing
+from helpers.errors import UsageError, blaming
+from helpers.text.joining import Joiner
+from helpers.text.messages import Prompt
+from helpers.text.templates import Template
+from helpers.text.token_ids import check_token_ids
+
+
+@dataclass(frozen=True)
+class Score:
+    logprob: float
+    """The sum of `logprobs`."""
+    token_ids: list[int]
+    """The tokens that were scored. If the first one spans the join, it holds the end of the prompt too."""
+    logprobs: list[float]
+    greedy: bool
+    """Whether each of these tokens was the model's best."""
+
+
+def score(backend: Backend, template: Template, prompt: Prompt, continuations: Iterable[Any]) -> list[Score]:
+    """Check and encode every continuation, and then score them all on one cache."""
+    if isinstance(continuations, str | Mapping) or not isinstance(continuations, Iterable):
+        raise UsageError("score takes a list of continuations; for a single one, write score(prompt, [continuation]).")
+    joiner = Joiner(template, prompt, backend.context_length)
+    if joiner.prompt_ids:
+        check_token_ids(joiner.prompt_ids, backend.vocab_size, "the prompt")
+    pairs = []
+    for index, continuation in enumerate(continuations):
+        with blaming(f"Continuation {index}"):
+            context, targets = joiner.join(continuation)
+            check_token_ids(context + targets, backend.vocab_size, "the continuation")
+        pairs.append((context, targets))
+
+    forcing = TeacherForcing(backend)
+    scores = []
+    try:
+        for context, targets in pairs:
+            results = forcing.score(context, targets)
+            logprobs = [result.logprob for result in results]
+            scores.append(Score(sum(logprobs), targets, logprobs, all(result.is_best for result in results)))
+    finally:
+        forcing.close(keep_prefix=len(scores) == len(pairs))  # After an error, the keys and values may hold NaN.
+    return scores

@@ -1,0 +1,56 @@
+"""A tokenizer as llguidance needs it: the bytes of each token, and a way to encode text that the grammar forces."""
+
+from threading import Lock
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from llguidance import LLTokenizer, TokenizerWrapper
+from llguidance.hf import from_tokenizer
+
+from helpers.errors import UsageError
+
+_BUILT: WeakKeyDictionary[Any, dict[object, LLTokenizer]] = WeakKeyDictionary()
+_BUILDING = Lock()
+
+
+def grammar_tokenizer(tokenizer: Any, vocab_size: int, end_ids: frozenset[int]) -> LLTokenizer:
+    """Build llguidance's tree of the vocabulary once for each model, since that takes about a second."""
+    ends = sorted(token for token in end_ids if token < vocab_size)
+    if not ends:
+        raise UsageError("This model has no end token, so a constrained reply could not end; set tokenizer.eos_token.")
+    key = len(tokenizer), vocab_size, tuple(ends)
+    with _BUILDING:
+        built = _BUILT.setdefault(tokenizer, {})
+        if key not in built:
+            built[key] = LLTokenizer(TokenizerWrapper(Vocabulary(tokenizer, vocab_size, ends)), eos_token=ends)
+        return built[key]
+
+
+class Vocabulary:
+    """What `TokenizerWrapper` reads. It has as many tokens as the model has logits, whatever the tokenizer has.
+
+    llguidance can read a tokenizer by itself. But where a grammar forces the text "<|im_end|>", it then forces that
+    control token, which ends the reply.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Any, vocab_size: int, end_ids: list[int]) -> None:
+        size = max(vocab_size, max(tokenizer.get_vocab().values()) + 1)
+        try:
+            self._reader = from_tokenizer(tokenizer, n_vocab=size, eos_token=end_ids, slices=[])
+        except ValueError as error:
+            raise UsageError(
+                f"llguidance can't read this tokenizer ({error}); leave out schema=, regex= and choices=, "
+                "or use a model with a byte-level or SentencePiece tokenizer.json."
+            ) from None
+        self.eos_token_id = end_ids[0]
+        self.tokens = [self._reader.decode_bytes([token]) for token in range(vocab_size)]
+        self._not_text = {token for token in range(size) if self._reader.is_special_token(token)}
+        self.special_token_ids = sorted(token for token in self._not_text if token < vocab_size)
+
+    def __call__(self, text: bytes) -> list[int]:
+        ids = self._reader.tokenize_bytes(text)
+        if self._not_text.isdisjoint(ids):
+            return ids
+        return self._reader.greedy_tokenize(text.decode())  # This finds ordinary tokens only.
