@@ -23,7 +23,9 @@ class Completion:
     logprobs: list[Sample] | None = field(default=None, compare=False)
     """One for each of `token_ids`, if the call asked. Rounding depends on the batch, so `==` ignores them."""
     reasoning: str | None = None
+    """What the model wrote before its answer, if it reasons."""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    """Each is {"name", "arguments"}. A call that is malformed or cut off stays in `text`."""
 
 
 class Piece(str):
@@ -68,6 +70,14 @@ class Reply:
         return self._reader.text
 
     @property
+    def reasoning(self) -> str | None:
+        return "".join(self._reader.reasoning) or None
+
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        return list(self._reader.tool_calls)
+
+    @property
     def error(self) -> Exception | None:
         """What went wrong, if `finish_reason` is "error"."""
         return self.request.error
@@ -77,6 +87,8 @@ class Reply:
         piece = ""
         end_token = None
         logprobs = []
+        reasoning, calls = self._reader.reasoning, self._reader.tool_calls
+        num_pieces, num_calls = len(reasoning), len(calls)
         for sample in samples:
             token = sample.token_id
             if token in self.request.stop_ids:
@@ -87,11 +99,10 @@ class Reply:
                 if sample.logprob is not None:
                     logprobs.append(sample)
         self.logprobs += logprobs
-        finish_reason = "stop" if self._reader.stopped else self.request.finish_reason
-        if finish_reason:
+        if self._reader.stopped or self.request.finish_reason:
             piece += self._reader.finish(end_token)
-            self.finish_reason = finish_reason
-        return Piece(piece, logprobs=logprobs)
+            self.finish_reason = "stop" if self._reader.stopped else self.request.finish_reason
+        return Piece(piece, "".join(reasoning[num_pieces:]), calls[num_calls:], logprobs)
 
     def completion(self) -> Completion:
         """Return the finished reply, or raise the error that ended it."""
@@ -102,5 +113,12 @@ class Reply:
         request = self.request
         logprobs = None if request.num_logprobs is None else self.logprobs
         return Completion(
-            self.text, self.token_ids, self.finish_reason, len(request.prompt), request.num_reused, logprobs
+            self.text,
+            self.token_ids,
+            self.finish_reason,
+            len(request.prompt),
+            request.num_reused,
+            logprobs,
+            self.reasoning,
+            self.tool_calls,
         )

@@ -8,7 +8,7 @@ from torch import Tensor
 from helpers.axes import Bool
 from helpers.text.grammar import Grammar
 from helpers.text.joining import shared_length
-from helpers.text.templates import Preamble
+from helpers.text.replies import Preamble
 
 
 class GrammarMask:

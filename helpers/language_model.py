@@ -144,9 +144,12 @@ class LanguageModel:
         *,
         context_length: int | None = None,
         reply_room: int | None = None,
+        tools: Sequence[Any] | None = None,
+        template_args: Mapping[str, Any] | None = None,
     ) -> Chat:
         """Start a conversation that keeps its cache between turns, or resume one from its `messages`."""
-        return Chat(self.backend, Template(self.tokenizer, template), system, messages, context_length, reply_room)
+        chat_template = Template(self.tokenizer, template).using(tools, template_args)
+        return Chat(self.backend, chat_template, system, messages, context_length, reply_room)
 
     def as_transformers(self) -> Any:
         """Return an object that transformers' own `generate()` drives."""

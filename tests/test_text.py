@@ -67,8 +67,8 @@ def test_a_template_still_finds_its_own_tokens_in_a_reply():
     tokenizer = plain_tokenizer()
     tokenizer.add_tokens(["</think>"])
     source = "{% for m in messages %}</think>{{ m.content.split('</think>')[-1] }}{% endfor %}"
-    ids = Template(tokenizer, source).encode([user("Hi"), {"role": "assistant", "content": "Hm</think>Paris"}])
-    assert tokenizer.decode(ids) == "</think>Hi</think>Paris"
+    messages = [user("Hi"), {"role": "assistant", "content": "Hm</think>Paris"}, user("Ok")]
+    assert tokenizer.decode(Template(tokenizer, source).encode(messages)) == "</think>Hi</think>Paris</think>Ok"
 
 
 @pytest.mark.skipif(

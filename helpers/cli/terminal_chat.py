@@ -1,5 +1,6 @@
 """A chat in the terminal."""
 
+import json
 import re
 import sys
 import time
@@ -51,10 +52,13 @@ def _reply(chat: Chat, text: str, options: dict[str, Any]) -> None:
     first_piece_at = None
     try:
         pieces = chat.stream(text, **options)
-        print("bot> ", end="", flush=True)
+        label = ""
         for piece in pieces:
             first_piece_at = first_piece_at or time.perf_counter()
-            print(CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", piece), end="", flush=True)
+            label = _show("thinking> ", piece.reasoning, label)
+            label = _show("bot> ", piece, label)
+            for call in piece.tool_calls:
+                label = _show("call> ", json.dumps(call, ensure_ascii=False), label)
     except KeyboardInterrupt:
         print("\n[stopped]")
     except UsageError as error:
@@ -63,6 +67,16 @@ def _reply(chat: Chat, text: str, options: dict[str, Any]) -> None:
         end = time.perf_counter()
         first_piece_at = first_piece_at or end
         print(f"\n[{_report(chat, first_piece_at - start, end - first_piece_at)}]")
+
+
+def _show(label: str, text: str, last_label: str) -> str:
+    """Print a piece of the reply, under a new label if it is of a new kind. Return the label now in force."""
+    if not text:
+        return last_label
+    if label != last_label:
+        print(f"\n\n{label}" if last_label else label, end="")
+    print(CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", text), end="", flush=True)
+    return label
 
 
 def _report(chat: Chat, first_token_seconds: float, decode_seconds: float) -> str:

@@ -7,7 +7,8 @@ from helpers.doctor.report import Finding
 from helpers.errors import UsageError
 from helpers.loading.limits import configured_end_ids
 from helpers.text.control import encode_with_controls
-from helpers.text.templates import PROBE, Template, automatic_prefix
+from helpers.text.rendering import PROBE
+from helpers.text.templates import Template, automatic_prefix
 
 
 def examine_tokens(model: Any, tokenizer: Any) -> Iterator[Finding]:

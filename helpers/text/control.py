@@ -5,12 +5,14 @@ transformers has `sanitize_control_tokens` for this, but not in 5.17, the oldest
 
 import re
 import secrets
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from helpers.text.encoding import Encoder
 from helpers.text.messages import Message
+from helpers.text.rendering import Renderer
 
 NEVER = "(?!)"  # A regular expression that matches nothing.
 
@@ -28,54 +30,60 @@ def encode_with_controls(tokenizer: Any, text: str) -> list[int]:
 class ControlTokens:
     """The special tokens, and the other added tokens in `sample`, a conversation that the template has rendered.
 
-    Not every tokenizer marks its turns' tokens as special: DeepSeek's doesn't.
+    Not every tokenizer marks its turns' tokens as special: DeepSeek's doesn't. Nor does Qwen's mark tags such as
+    </tool_response>, which a plain conversation doesn't use. Those are found in `source`, the template itself.
     """
 
-    def __init__(self, encoder: Encoder, sample: str = "") -> None:
+    def __init__(self, encoder: Encoder, sample: str = "", source: str = "") -> None:
         self._encoder = encoder
-        added = encoder.added_tokens
+        added, written = encoder.added_tokens, sample + source
         self.special = {token.content: index for index, token in added.items() if token.special}
         unmarked = {
             token.content: index
             for index, token in added.items()
-            if not token.special and len(token.content.strip()) > 1 and token.content in sample
+            if not token.special and len(token.content.strip()) > 1 and token.content in written
         }
-        self.ids = self.special | unmarked
+        self.ids = self.special | {token: index for token, index in unmarked.items() if token in sample}
+        self._all_ids = self.special | unmarked
         self._special_pattern, self._control_pattern = _pattern(self.special), _pattern(self.ids)
+        self._all_pattern = _pattern(self._all_ids)
         # A tokenizer spells out special tokens only. To spell out an unmarked one, cut it after its first character.
         cuts = [f"(?<={re.escape(token[0])})(?={re.escape(token[1:])})" for token in unmarked]
         self._cut_pattern = re.compile("|".join(cuts) or NEVER)
 
-    def encode(self, messages: Sequence[Message], render: Callable[[Sequence[Message]], str]) -> list[int]:
-        """Encode `render(messages)` so that only the template's own control tokens become control ids.
+    def encode(self, messages: Sequence[Message], renderer: Renderer, continuation: str = "") -> list[int]:
+        """Render and encode messages so that only the template's own control tokens become control ids.
 
-        A control token in a message is escaped while the template runs, and is then spelt out in ordinary tokens.
+        Any other control token is escaped while the template runs, and is then spelt out in ordinary tokens.
         """
         mark = secrets.token_hex(8)
-        text = render([self._escape(message, mark) for message in messages])
+        tools, template_args = _escape([renderer.tools, renderer.template_args], self._all_pattern, mark)
+        escaped = [self._escape_message(message, bool(tools), mark) for message in messages]
+        text = replace(renderer, tools=tools, template_args=template_args).render(escaped)
+        text += _escape(continuation, self._special_pattern, mark)
         if mark not in text:
             return self._encoder.encode(text)
 
         ids: list[int] = []
-        for piece in self._control_pattern.split(text):
-            if piece in self.ids:
-                ids.append(self.ids[piece])
+        for piece in self._all_pattern.split(text):
+            if piece in self._all_ids:
+                ids.append(self._all_ids[piece])
                 continue
             for part in self._cut_pattern.split(_unescape(piece, mark)):
                 ids += self._encode_continuation(part) if ids else self._encode_text(part)
         return ids
 
-    def _escape(self, message: Message, mark: str) -> Message:
-        """Rewrite the message's control tokens in hexadecimal, between two marks.
-
-        A reply keeps unmarked tokens such as </think>: the model wrote them, and templates look for them.
-        """
-        pattern = self._special_pattern if message["role"] == "assistant" else self._control_pattern
-
-        def in_hexadecimal(match: re.Match[str]) -> str:
-            return mark + match[0].encode().hex() + mark
-
-        return _map_strings(message, lambda text: pattern.sub(in_hexadecimal, text))
+    def _escape_message(self, message: Message, has_tools: bool, mark: str) -> Message:
+        if message["role"] == "assistant":  # The model wrote tags such as </think>, and templates look for them.
+            content_pattern = self._special_pattern
+        elif message["role"] == "tool" or has_tools:
+            content_pattern = self._all_pattern
+        else:  # With no tools=, a caller may describe tools in a message, using the model's own tags.
+            content_pattern = self._control_pattern
+        return {
+            key: _escape(value, content_pattern if key == "content" else self._all_pattern, mark)
+            for key, value in message.items()
+        }
 
     def _encode_text(self, text: str) -> list[int]:
         return self._encoder.encode(text, split_special_tokens=True)
@@ -103,12 +111,12 @@ def _unescape(text: str, mark: str) -> str:
     return re.sub(f"{mark}(.*?){mark}", lambda match: bytes.fromhex(match[1]).decode(), text)
 
 
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    """Apply `change` to every string in a message, those in tool calls included."""
+def _escape(value: Any, tokens: re.Pattern[str], mark: str) -> Any:
+    """Rewrite the tokens in hexadecimal, between two marks, in every string and key of `value`."""
     if isinstance(value, str):
-        return change(value)
+        return tokens.sub(lambda match: mark + match[0].encode().hex() + mark, value)
     if isinstance(value, list | tuple):
-        return [_map_strings(item, change) for item in value]
+        return [_escape(item, tokens, mark) for item in value]
     if hasattr(value, "items"):
-        return {key: _map_strings(item, change) for key, item in value.items()}
+        return {_escape(key, tokens, mark): _escape(item, tokens, mark) for key, item in value.items()}
     return value

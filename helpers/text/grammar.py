@@ -10,8 +10,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from helpers.errors import UsageError
 from helpers.text.grammar_tokens import grammar_tokenizer
 from helpers.text.messages import check_text
+from helpers.text.replies import Preamble
 from helpers.text.schemas import read_schema
-from helpers.text.templates import Preamble
 
 MAX_CHARACTERS = 1_000_000
 LIMITS = LLParserLimits(verbose_errors=False)

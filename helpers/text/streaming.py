@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from helpers.text.parsing import Parser
 from helpers.text.stops import cut_at_stop, safe_to_show
+from helpers.text.tags import PrefixDropper
 
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # What the first bytes of a character decode to.
 TOKENS_PER_CHARACTER = 4  # At most, since UTF-8 gives a character up to four bytes.
@@ -65,6 +67,8 @@ class ReplyText:
 
     `special_tokens` maps spellings to ids. A special token has no text, yet a stop string may hold one. Such a token
     is written as a marker character, both in the stop string and in the held text, and markers are never shown.
+
+    `parser` takes out the reasoning and the tool calls first. A stop string ends those only if it is one of their tags.
     """
 
     def __init__(
@@ -74,8 +78,13 @@ class ReplyText:
         separator: str = "",
         stubs: Sequence[str] = (),
         special_tokens: Mapping[str, int] | None = None,
+        parser: Parser | None = None,
     ) -> None:
-        self._detokenizer, self._separator, self._stubs = detokenizer, separator, stubs
+        self._detokenizer, self._separator, self._stubs = detokenizer, PrefixDropper(separator), stubs
+        self._parser = parser
+        self.reasoning = parser.reasoning if parser else []
+        """In pieces."""
+        self.tool_calls = parser.tool_calls if parser else []
         self._markers, marked_stops = _mark_special_tokens(stops, special_tokens or {})
         self._stops = [*stops, *marked_stops]  # A model can also spell a special token out in ordinary tokens.
         self._held = ""
@@ -85,7 +94,11 @@ class ReplyText:
     def add(self, token: int) -> str:
         """Return the text that can now be shown and will never be taken back."""
         piece = self._markers.get(token) or self._detokenizer.add(token)
+        if self._parser:
+            piece = self._parser.add(token, piece)
         self._held, self.stopped = cut_at_stop(self._held + piece, self._stops)
+        if self._parser and self._parser.last_tag in self._stops:
+            self.stopped = True
         return self._release(self._held if self.stopped else safe_to_show(self._held, self._stops))
 
     def finish(self, end_token: int | None = None) -> str:
@@ -95,18 +108,19 @@ class ReplyText:
         """
         if self.stopped:
             return ""
-        rest = self._held + self._detokenizer.rest()
+        rest = self._detokenizer.rest()
+        if self._parser:
+            rest = self._parser.finish(rest, cut_off=end_token is None)
         if end_token in self._markers:
-            rest, _ = cut_at_stop(rest + self._markers[end_token], self._stops)
+            rest += self._markers[end_token]
+        rest, self.stopped = cut_at_stop(self._held + rest, self._stops)
         return "" if rest in self._stubs else self._release(rest)
 
     def _release(self, piece: str) -> str:
         self._held = self._held[len(piece) :]
         for marker in self._markers.values():
             piece = piece.replace(marker, "")
-        if piece:
-            piece = piece.removeprefix(self._separator)
-            self._separator = ""
+        piece = self._separator.add(piece)
         self.text += piece
         return piece
 

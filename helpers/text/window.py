@@ -1,9 +1,10 @@
 """Which turns of a long conversation the model gets to see."""
 
+import json
 from collections.abc import Sequence
 from functools import lru_cache
 
-from helpers.text.messages import Message, split_turns
+from helpers.text.messages import Message, split_turns, standard_messages
 from helpers.text.templates import PromptTooLong, Template
 
 
@@ -26,14 +27,18 @@ class Window:
 
     def __init__(self, template: Template, budget: int) -> None:
         self._template, self._budget = template, budget
-        self._cached_length = lru_cache(maxsize=8192)(self._length_of_pairs)  # So that a turn is measured once.
+        self._cached_length = lru_cache(maxsize=8192)(self._length_of_json)  # So that a turn is measured once.
 
-    def fit(self, messages: Sequence[Message]) -> list[Message]:
-        """Return the system message and the latest turns. The last reply doesn't count against the prompt's budget."""
+    def fit(self, messages: Sequence[Message], continued: bool = False) -> list[Message]:
+        """Return the system message and the latest turns.
+
+        A last reply doesn't count against the prompt's budget, unless it is to be `continued`.
+        """
         system, turns = split_turns(messages)
         if len(turns) < 2:
             return list(messages)
-        question = turns[-1][:1]
+        ends_with_reply = turns[-1][-1]["role"] == "assistant" and not continued
+        question = turns[-1][:-1] if ends_with_reply else turns[-1]  # With any tool calls and their results.
         blank = [{"role": "user", "content": ""}]  # Templates expect a conversation to end with the user.
         overhead = self._length(system, blank)
         lengths = [self._length(system, turn, blank) - overhead for turn in turns[:-1]]
@@ -45,10 +50,10 @@ class Window:
         return _join(system, *turns[start:])
 
     def _length(self, *parts: Sequence[Message]) -> int:
-        return self._cached_length(tuple((message["role"], message["content"]) for message in _join(*parts)))
+        return self._cached_length(json.dumps(standard_messages(_join(*parts)), default=str))
 
-    def _length_of_pairs(self, pairs: tuple[tuple[str, str], ...]) -> int:
-        return self._measure([{"role": role, "content": content} for role, content in pairs])
+    def _length_of_json(self, messages: str) -> int:
+        return self._measure(json.loads(messages))
 
     def _measure(self, messages: Sequence[Message]) -> int:
         try:

@@ -10,7 +10,7 @@ from helpers.course.short_decoder import LayerCache
 from helpers.course.tiny import plain_tokenizer
 from helpers.course.widgets.long_chats import ChatEditor
 from helpers.decoding.prefix import reusable_prefix
-from helpers.text.templates import render_user_bot
+from helpers.text.user_bot import render_user_bot
 from tests.support import solo_generate, user
 
 

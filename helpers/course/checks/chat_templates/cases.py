@@ -20,7 +20,8 @@ from helpers.course.checks.chat_templates.reference import (
     render_user_bot,
 )
 from helpers.course.tiny import chatml_tokenizer, llama3_tokenizer, plain_tokenizer
-from helpers.text.templates import BOT, USER, automatic_prefix
+from helpers.text.templates import automatic_prefix
+from helpers.text.user_bot import BOT, USER
 
 LLAMA3, CHATML, GPT2_LIKE = llama3_tokenizer(), chatml_tokenizer(), plain_tokenizer()
 GPT2_LIKE.bos_token = GPT2_LIKE.eos_token  # Named, and never added.

@@ -17,7 +17,7 @@ from helpers.course.checks.chat_templates.reference import (
     render_user_bot,
 )
 from helpers.text.control import encode_as_text, encode_with_controls
-from helpers.text.templates import BOT, USER
+from helpers.text.user_bot import BOT, USER
 
 # render_headers
 

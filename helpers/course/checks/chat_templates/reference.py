@@ -5,7 +5,8 @@ from typing import Any
 
 from helpers.text.control import encode_as_text, encode_with_controls
 from helpers.text.messages import split_turns
-from helpers.text.templates import automatic_prefix, render_user_bot
+from helpers.text.templates import automatic_prefix
+from helpers.text.user_bot import render_user_bot
 
 __all__ = ["encode_once", "encode_safely", "end_token_ids", "fit_turns", "render_headers", "render_user_bot"]
 

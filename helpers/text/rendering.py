@@ -1,0 +1,149 @@
+"""From messages to the text of a prompt, through a chat template, with nothing silently left out."""
+
+import re
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import jinja2
+
+from helpers.errors import UsageError
+from helpers.text.messages import REASONING_KEYS, Message, standard_messages
+from helpers.text.tools import function_of
+from helpers.text.user_bot import BOT, render_user_bot
+
+PROBE = "decodelab-probe"  # Content that no template writes by itself.
+QUESTION, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": PROBE}
+FOR_TOOLS = "use a model that was trained with tools, or pass Jinja source that writes them as template="
+
+
+@dataclass(frozen=True)
+class Renderer:
+    tokenizer: Any
+    source: str | None
+    """None for the tokenizer's own template, "user-bot", or Jinja source."""
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    template_args: dict[str, Any] = field(default_factory=dict)
+    raw: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        return self.source == "user-bot"
+
+    @cached_property
+    def jinja(self) -> str:
+        """The template's source, if there is one. A tokenizer may have a second template for tools."""
+        try:
+            return "" if self.is_plain else self.tokenizer.get_chat_template(self.source, self.tools or None)
+        except ValueError:
+            return ""
+
+    @cached_property
+    def reasoning_key(self) -> str:
+        """The key under which the template looks for a message's reasoning."""
+        return next((key for key in REASONING_KEYS if re.search(rf"[.'\"]{key}\b", self.jinja)), REASONING_KEYS[0])
+
+    def prepare(self, given: object) -> list[dict[str, Any]]:
+        """Check messages, and copy them in the shape that this template reads."""
+        messages = standard_messages(given, self.reasoning_key)
+        for message in messages:
+            if message["role"] == "developer" and not self._has_developer_role:
+                message["role"] = "system"  # "developer" is OpenAI's newer name for it.
+            if (message["role"] == "system" and not self._has_system_role) or (
+                message["role"] == "tool" and self.is_plain
+            ):
+                raise UsageError(
+                    f"this chat template has no {message['role']} role; move that text into a user message, "
+                    "or pass another template= (Jinja source, or 'user-bot', which takes a system message)."
+                )
+        return messages
+
+    def continued_key(self, messages: Sequence[Message]) -> str | None:
+        """Which text of the last message the reply continues. With no content, the message ends in its reasoning."""
+        if self.raw or not messages or messages[-1]["role"] != "assistant":
+            return None
+        return "content" if "content" in messages[-1] else self.reasoning_key
+
+    def render(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
+        """Write prepared messages. With `add_generation_prompt`, the text ends where the model goes on."""
+        continued = self.continued_key(messages) if add_generation_prompt else None
+        if continued and "tool_calls" in messages[-1]:
+            raise UsageError("the last message calls a tool; add {'role': 'tool', 'content': RESULT} after it.")
+        adapted = [self._adapt({"content": "", **message}) for message in messages]
+        if self.is_plain:
+            text = render_user_bot(adapted)
+            return text.removesuffix(f"\n{BOT}").rstrip(" ") if continued else text
+        if self.source is None and not self.tokenizer.chat_template:
+            raise UsageError(
+                "this model has no chat template; pass template='user-bot' or the text of a Jinja template, "
+                "or give the prompt as a string."
+            )
+        try:
+            return self.tokenizer.apply_chat_template(
+                adapted,
+                tools=self.tools or None,
+                chat_template=self.source,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt and not continued,
+                continue_final_message=continued or False,
+                **self.template_args,
+            )
+        except (jinja2.TemplateError, TypeError, ValueError) as error:  # Jinja lets Python's own errors through.
+            if str(error).startswith("continue_final_message"):
+                raise UsageError(
+                    f"this chat template doesn't write the last message's {continued} as it is, so the reply can't "
+                    "continue it; pass the answer's start as content, and any reasoning as reasoning_content."
+                ) from None
+            raise UsageError(
+                f"the chat template failed with {str(error)[:300]!r}; change the messages or template=."
+            ) from None
+
+    def render_if_possible(self, messages: Sequence[Message]) -> str:
+        """Render some messages to see what the template writes. A template that fails or is missing writes nothing."""
+        try:
+            return self.render(messages, add_generation_prompt=False)
+        except UsageError:
+            return ""
+
+    def refuse_omissions(self, messages: Sequence[Message]) -> None:
+        """Put a tag on each tool, call and result, and refuse a template whose text then lacks one of the tags."""
+        tools, tagged = deepcopy(self.tools), [dict(message) for message in messages]
+        places = [(f"the tool {function_of(tool)['name']}", function_of(tool), "name") for tool in tools]
+        for message in tagged:
+            if message["role"] == "tool":
+                places.append(("a tool's result", message, "content"))
+            if "tool_calls" in message:
+                message["tool_calls"] = deepcopy(message["tool_calls"])
+                functions = map(function_of, message["tool_calls"])
+                places += [(f"a call to {function['name']}", function, "name") for function in functions]
+        if not places or self.raw:
+            return
+        for number, (_, holder, key) in enumerate(places):
+            holder[key] += f"{PROBE}{number}x"
+        text = replace(self, tools=tools).render(tagged)
+        written = set(re.findall(rf"{PROBE}(\d+)x", text))
+        for number, (what, _, _) in enumerate(places):
+            if str(number) not in written:
+                raise UsageError(f"this chat template leaves out {what}, so the model would not see it; {FOR_TOOLS}.")
+
+    def _adapt(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Put reasoning where the two families that don't simply read `thinking` can take it."""
+        if message.get("thinking") and "[THINK]" in self.jinja:  # Mistral's first reasoning templates read parts.
+            thoughts = {"type": "thinking", "thinking": message.pop("thinking")}
+            message["content"] = [thoughts, {"type": "text", "text": message["content"]}]
+        elif message.get("thinking") and message["content"] and "tool_calls" in message and "<|channel|>" in self.jinja:
+            message["thinking"] += "\n\n" + message["content"]  # gpt-oss's template takes only one text before a call.
+            message["content"] = ""
+        return message
+
+    @cached_property
+    def _has_system_role(self) -> bool:
+        self.render([QUESTION])  # If this fails too, the system role is not the cause.
+        return PROBE in self.render_if_possible([{"role": "system", "content": PROBE}, QUESTION])
+
+    @cached_property
+    def _has_developer_role(self) -> bool:
+        probe = [{"role": "developer", "content": PROBE}, QUESTION]
+        return not self.is_plain and PROBE in self.render_if_possible(probe)

@@ -1,0 +1,86 @@
+"""How to read the reply to a prompt: which tags it may hold, and where the prompt has left it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from helpers.text.encoding import Encoder
+from helpers.text.formats import HARMONY, call_syntax, reasoning_syntax
+from helpers.text.harmony import OPEN_ANSWER, HarmonyParser
+from helpers.text.messages import Message
+from helpers.text.parsing import Parser, Start, TagParser
+from helpers.text.rendering import Renderer
+
+TAIL_TOKENS = 64
+"""How much of a prompt's end is searched for a tag that the template has written."""
+
+
+class Preamble(NamedTuple):
+    """What a reply writes before its answer. A constraint leaves the reasoning free, and holds the answer."""
+
+    open_reasoning: str | None = None
+    """The text that starts the reasoning: empty if the prompt has started it, and None if the reply has none."""
+    close_reasoning: str = ""
+    """The text that ends the reasoning, with any whitespace that follows it."""
+    open_answer: str = ""
+    """The text that must come before the answer, with or without reasoning."""
+
+
+class ReplyFormat:
+    """Without tools, nothing is read as a call, except gpt-oss's: an ordinary answer may look like one."""
+
+    def __init__(self, renderer: Renderer, encoder: Encoder) -> None:
+        self._renderer = renderer
+        self._added = {token.content: index for index, token in encoder.added_tokens.items()}
+        self._special = {token.content for token in encoder.added_tokens.values() if token.special}
+        tokenizer, jinja = renderer.tokenizer, renderer.jinja
+        is_parsed = jinja and not renderer.raw
+        self._thinking = reasoning_syntax(tokenizer, jinja, self._added) if is_parsed else None
+        self._calls = call_syntax(tokenizer, jinja) if is_parsed and renderer.tools else None
+
+    def end_ids(self, closers: set[int]) -> set[int]:
+        """To the ids that close a turn, add the one that waits for a tool's result, which not every config lists."""
+        waiting = self._calls.end_token if self._calls else ""
+        if self._thinking is HARMONY:
+            closers = closers - {self._added.get("<|end|>")}  # It ends the reasoning too.
+            waiting = "<|call|>" if self._renderer.tools else ""
+        return closers | {self._added[waiting]} if waiting in self._added else closers
+
+    def start(self, given: Sequence[Message], prompt_ids: Sequence[int]) -> Start:
+        messages = self._renderer.prepare(given)
+        tail = self._renderer.tokenizer.decode(prompt_ids[-TAIL_TOKENS:], clean_up_tokenization_spaces=False)
+        key, thinking = self._renderer.continued_key(messages), self._thinking
+        written = messages[-1][key] if key else ""
+        if written.strip():
+            trimmed = "" if tail[-1:] == written[-1] else written[len(written.rstrip()) :]
+            in_reasoning = thinking and (key != "content" or self._leaves_reasoning_open(written))
+            return Start("reasoning" if in_reasoning else "answer", True, trimmed)
+        if thinking and tail.rstrip().endswith((thinking.open + thinking.label).rstrip()):
+            return Start("reasoning")
+        if thinking and tail.rstrip().endswith("<|message|>" if thinking is HARMONY else thinking.close):
+            return Start("answer")
+        return Start()
+
+    def _leaves_reasoning_open(self, content: str) -> bool:
+        """Whether a message's content is like "<think>Let me". A special token in a message is only text."""
+        thinking = self._thinking
+        if thinking is None or thinking is HARMONY or thinking.open in self._special:
+            return False
+        return content.lstrip().startswith(thinking.open) and thinking.close not in content
+
+    def preamble(self, start: Start) -> Preamble:
+        thinking = self._thinking
+        if thinking is None or start.place == "answer":
+            return Preamble()
+        opening = "" if start.place == "reasoning" else thinking.open + thinking.label
+        return Preamble(opening, thinking.close + thinking.gap, OPEN_ANSWER if thinking is HARMONY else "")
+
+    def parser(self, start: Start, constrained: bool) -> Parser | None:
+        """Make the parser of one reply, or return None if the whole reply is the answer."""
+        if constrained and self.preamble(start) == Preamble():
+            return None
+        if self._thinking is HARMONY:
+            return HarmonyParser(self._added, start)
+        calls = None if constrained else self._calls
+        if not (self._thinking or calls):
+            return None
+        return TagParser(self._thinking, calls, self._renderer.tools, self._added, start, verbatim=constrained)
