@@ -58,12 +58,12 @@ def _standard(given: object, name: str, reasoning_key: str) -> dict[str, Any]:
     calls = message.pop("tool_calls", [])
     reasonings = [message.pop(key) for key in REASONING_KEYS if key in message]
     may_lack_content = message.get("role") == "assistant" and (calls or reasonings)
-    if "role" not in message or not ("content" in message or may_lack_content):
+    if not isinstance(given, Mapping) or "role" not in message or not ("content" in given or may_lack_content):
         raise UsageError(f"{name} is {given!r:.60}; write it as {{'role': 'user', 'content': 'Hi'}}.")
     if message["role"] not in ROLES:
         raise UsageError(f"{name} has the role {message['role']!r}; use one of {', '.join(ROLES)}.")
-    if "content" in message:
-        message["content"] = _as_text(message["content"], f"the content of {name}")
+    if "content" in message or not may_lack_content:
+        message["content"] = _as_text(message.get("content"), f"the content of {name}")
     if reasonings:
         message[reasoning_key] = _as_text(reasonings[0], f"the reasoning of {name}")
     if calls:
