@@ -1,9 +1,10 @@
 """The flags that several commands take. Most mirror the arguments of `load` and `generate`."""
 
+import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -28,6 +29,10 @@ Stop = Annotated[list[str] | None, Option(help="End a reply at this text. May be
 StopIds = Annotated[list[int] | None, Option("--stop-ids", help="End a reply at this token id. May be repeated.")]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
 Template = Annotated[str | None, Option(help="user-bot, Jinja source, or a .jinja file.")]
+TemplateArgs = Annotated[
+    str | None,
+    Option(metavar="JSON", help="""The template's variables, such as '{"enable_thinking": false}'."""),
+]
 
 Lessons = Annotated[list[str] | None, Option("--lesson", help="A lesson's number or name. Repeat it, or write 1,2,3.")]
 Url = Annotated[
@@ -53,6 +58,18 @@ def template_source(template: str | None) -> str | None:
         return Path(template).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise UsageError(f"The template {template} can't be read ({error}); pass a Jinja file in UTF-8.") from None
+
+
+def template_variables(template_args: str | None) -> dict[str, Any] | None:
+    if template_args is None:
+        return None
+    with suppress(ValueError):
+        if isinstance(variables := json.loads(template_args), dict):
+            return variables
+    raise UsageError(
+        f"--template-args is {template_args!r:.60}; pass a JSON object in quotes, "
+        """such as '{"enable_thinking": false}'."""
+    )
 
 
 @contextmanager

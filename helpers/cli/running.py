@@ -34,6 +34,7 @@ def chat(
     stop: options.Stop = None,
     stop_ids: options.StopIds = None,
     seed: options.Seed = None,
+    template_args: options.TemplateArgs = None,
 ) -> None:
     """Chat in the terminal, with the cache kept between turns."""
     from helpers.cli.terminal_chat import converse
@@ -41,10 +42,11 @@ def chat(
     from helpers.loading.names import course_model
 
     sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty)  # Checked before the slow load.
+    variables = options.template_variables(template_args)
     lm = helpers.load(
         model or course_model(), quant, adapter, device, dtype, fast, revision=revision, tokenizer=tokenizer
     )
-    conversation = lm.chat(system, options.template_source(template))
+    conversation = lm.chat(system, options.template_source(template), template_args=variables)
     converse(conversation, max_new_tokens=max_new_tokens, stop=stop, stop_ids=stop_ids, seed=seed, **vars(sampling))
 
 
