@@ -17,6 +17,7 @@ from helpers.options import DEFAULT_MAX_NEW_TOKENS, Options
 from helpers.scoring import Score, score
 from helpers.text.messages import Message, Prompt
 from helpers.text.templates import Template
+from helpers.text.token_ids import as_token_ids
 from helpers.text_engine import TextEngine
 
 
@@ -162,7 +163,7 @@ def _as_list_of_prompts(prompts: Any) -> list[Prompt]:
             f"generate takes a list of prompts, and got a {type(prompts).__name__}; pass a list of strings, "
             "or for a single message, write generate([[message]])."
         )
-    if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+    if isinstance(prompts, str) or not isinstance(prompts, Iterable) or as_token_ids(prompts):
         raise UsageError("generate takes a list of prompts; for a single one, write generate([prompt]).")
     return list(prompts)
 

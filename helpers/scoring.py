@@ -1,11 +1,12 @@
 """How likely a model finds text that the caller supplies."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from helpers.decoding.backend import Backend
-from helpers.decoding.teacher_forcing import TeacherForcing
+from helpers.decoding.teacher_forcing import Forced, TeacherForcing
 from helpers.errors import UsageError, blaming
 from helpers.text.joining import Joiner
 from helpers.text.messages import Prompt
@@ -31,20 +32,26 @@ def score(backend: Backend, template: Template, prompt: Prompt, continuations: I
     joiner = Joiner(template, prompt, backend.context_length)
     if joiner.prompt_ids:
         check_token_ids(joiner.prompt_ids, backend.vocab_size, "the prompt")
-    pairs = []
+    targets: list[list[int]] = []
+    by_context = defaultdict(list)  # A token that spans the join takes the prompt's last token out of the context.
     for index, continuation in enumerate(continuations):
         with blaming(f"Continuation {index}"):
-            context, targets = joiner.join(continuation)
-            check_token_ids(context + targets, backend.vocab_size, "the continuation")
-        pairs.append((context, targets))
+            context, tokens = joiner.join(continuation)
+            check_token_ids(tokens, backend.vocab_size, "the continuation")
+        targets.append(tokens)
+        by_context[tuple(context)].append(index)
 
     forcing = TeacherForcing(backend)
-    scores = []
+    results: dict[int, list[Forced]] = {}
     try:
-        for context, targets in pairs:
-            results = forcing.score(context, targets)
-            logprobs = [result.logprob for result in results]
-            scores.append(Score(sum(logprobs), targets, logprobs, all(result.is_best for result in results)))
+        for shared, indices in sorted(by_context.items()):  # Shortest first, so that each context extends the last.
+            forced = forcing.score(list(shared), [targets[index] for index in indices])
+            results.update(zip(indices, forced, strict=True))
     finally:
-        forcing.close(keep_prefix=len(scores) == len(pairs))  # After an error, the keys and values may hold NaN.
-    return scores
+        forcing.close(keep_prefix=len(results) == len(targets))  # After an error, the keys and values may hold NaN.
+    return [_as_score(tokens, results[index]) for index, tokens in enumerate(targets)]
+
+
+def _as_score(tokens: list[int], results: list[Forced]) -> Score:
+    logprobs = [result.logprob for result in results]
+    return Score(sum(logprobs), tokens, logprobs, greedy=all(result.is_best for result in results))

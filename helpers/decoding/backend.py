@@ -24,6 +24,9 @@ class KVCache(Protocol):
         last token is never reused, because the caller needs its logits. The caller then feeds the rest of `tokens`.
         """
 
+    def fork(self, parent: int, child: int) -> int:
+        """Start the new sequence `child` with as many of `parent`'s tokens as it can share, and return that number."""
+
     def num_reused(self, sequence: int) -> int:
         """Count the tokens from the latest `reuse_prefix` that `forward` really did not compute again."""
 

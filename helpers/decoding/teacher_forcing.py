@@ -4,17 +4,19 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from helpers.axes import Float
 from helpers.decoding.backend import Backend, KVCache
 from helpers.decoding.sampler import BadLogitsError
-from helpers.decoding.transfers import read_back, to_device
+from helpers.decoding.transfers import read_back, send
 
 MAX_LOGITS = 256
 """The most positions whose logits exist at once. With 128,000 tokens in the vocabulary, they take 131 MB."""
-SEQUENCE = 0
+MAX_GROUP_TOKENS = 8192
+"""The most tokens that a group's sequences hold together, because a static batch copies the context for each one."""
+MAIN_SEQUENCE = 0
+PAD_ID = 0
 
 
 class Forced(NamedTuple):
@@ -23,48 +25,96 @@ class Forced(NamedTuple):
 
 
 class TeacherForcing:
-    """Scores texts in turn on one sequence of a cache. Each text computes only what differs from the one before."""
+    """Keeps the context in one sequence of a cache, so that every continuation can start from it."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._cache: KVCache = backend.new_cache()
-        self._context: list[int] = []
-        self._logits_after_context: Float[Tensor, "1 vocab"] = torch.empty(0)
 
-    def score(self, context: list[int], targets: list[int]) -> list[Forced]:
-        """Score each of `targets`, given `context` and the targets before it."""
-        tokens = context + targets
-        results = []
-        if context == self._context:  # So a label of one token needs no pass at all.
-            results += _read(self._logits_after_context, targets[:1])
+    def score(self, context: list[int], continuations: list[list[int]]) -> list[list[Forced]]:
+        """Score each token of each continuation, given `context` and the continuation's earlier tokens."""
+        if len(continuations) == 1:
+            return [self._score_alone(context, continuations[0])]
 
-        for start, end in self._chunks(len(context) + len(results), len(tokens)):
-            # The logits at a position score the token after it, so the chunk's own last token is not fed.
-            num_cached = self._cache.reuse_prefix(SEQUENCE, tokens[:start])
-            logits = self._backend.forward(self._cache, {SEQUENCE: tokens[num_cached : end - 1]}, last=end - start)[0]
-            if start == len(context):
-                self._context, self._logits_after_context = context, logits[:1].clone()
-            results += _read(logits, tokens[start:end])
+        # The context's last logits score the first token of every continuation. A label of one token needs no more.
+        logits = self._feed(context, num_logits=1)
+        first_tokens = [tokens[0] for tokens in continuations]
+        results = [[first] for first in _read(logits, [0] * len(continuations), first_tokens)]
+
+        for group in self._groups(len(context), [len(tokens) for tokens in continuations]):
+            members = [continuations[index] for index in group]
+            if len(members) == 1:
+                rests = [self._score_alone(context + members[0][:1], members[0][1:])]
+            else:
+                rests = self._score_together(context, members)
+            for index, rest in zip(group, rests, strict=True):
+                results[index] += rest
         return results
 
     def close(self, keep_prefix: bool) -> None:
-        self._cache.free(SEQUENCE, keep_prefix)
+        self._cache.free(MAIN_SEQUENCE, keep_prefix)
+
+    def _feed(self, tokens: list[int], num_logits: int) -> Float[Tensor, "position vocab"]:
+        """Make the main sequence hold `tokens`, and return the logits of the last few."""
+        reusable = tokens[: len(tokens) - num_logits + 1]  # `reuse_prefix` always leaves the last of these to feed.
+        num_cached = self._cache.reuse_prefix(MAIN_SEQUENCE, reusable)
+        return self._backend.forward(self._cache, {MAIN_SEQUENCE: tokens[num_cached:]}, last=num_logits)[0]
+
+    def _score_alone(self, context: list[int], targets: list[int]) -> list[Forced]:
+        tokens = context + targets
+        results = []
+        for start, end in self._chunks(len(context), len(tokens)):
+            # The logits at a position score the token after it, so the chunk's own last token is not fed.
+            logits = self._feed(tokens[: end - 1], num_logits=end - start)
+            results += _read(logits, range(end - start), tokens[start:end])
+        return results
+
+    def _score_together(self, context: list[int], members: list[list[int]]) -> list[list[Forced]]:
+        """Score all but the first token of each member in one pass. Padding on the right changes no earlier logit."""
+        width = max(map(len, members)) - 1
+        feeds = {}
+        for sequence, tokens in enumerate(members, start=MAIN_SEQUENCE + 1):
+            num_cached = self._cache.fork(MAIN_SEQUENCE, sequence)
+            padding = [PAD_ID] * (width + 1 - len(tokens))
+            feeds[sequence] = context[num_cached:] + tokens[:-1] + padding
+        logits = self._backend.forward(self._cache, feeds, last=width)
+        keep_prefix = not logits.isnan().any()
+        for sequence in feeds:
+            self._cache.free(sequence, keep_prefix)
+        return [_read(row, range(len(ids) - 1), ids[1:]) for row, ids in zip(logits, members, strict=True)]
+
+    def _groups(self, context_length: int, lengths: list[int]) -> list[list[int]]:
+        """Choose which continuations share a pass, by index. Shortest first, so the last of a group sets its width."""
+        groups: list[list[int]] = []
+        for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+            length = lengths[index]
+            if length == 1:
+                continue
+            end = context_length + length
+            capacity = min(MAX_LOGITS // length, MAX_GROUP_TOKENS // end)
+            needs_one_pass = len(list(self._chunks(context_length + 1, end))) == 1
+            if groups and len(groups[-1]) < capacity and needs_one_pass:
+                groups[-1].append(index)
+            else:
+                groups.append([index])
+        return groups
 
     def _chunks(self, start: int, end: int) -> Iterator[tuple[int, int]]:
         """Cut the targets into passes. One cut is where LongRoPE changes its frequencies, as it does in decoding."""
+        short_context = self._backend.short_context
         while start < end:
             chunk_end = min(start + MAX_LOGITS, end)
-            short_context = self._backend.short_context
             if short_context and start <= short_context:
                 chunk_end = min(chunk_end, short_context + 1)
             yield start, chunk_end
             start = chunk_end
 
 
-def _read(logits: Float[Tensor, "position vocab"], targets: Sequence[int]) -> list[Forced]:
-    ids = to_device(torch.tensor(targets, device="cpu"), logits.device)
-    logprobs = logits.log_softmax(dim=-1).gather(1, ids[:, None])[:, 0]
-    is_best = logits.argmax(dim=-1) == ids
+def _read(logits: Float[Tensor, "position vocab"], positions: Sequence[int], targets: Sequence[int]) -> list[Forced]:
+    """Score each target with the logits at its position."""
+    rows, ids = (values.long() for values in send(positions, targets, device=logits.device))
+    logprobs = logits.log_softmax(dim=-1)[rows, ids]
+    is_best = logits.argmax(dim=-1)[rows] == ids
     results = [Forced(*result) for result in zip(*read_back(logprobs, is_best), strict=True)]
     if any(math.isnan(result.logprob) for result in results):
         raise BadLogitsError

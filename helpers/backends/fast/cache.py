@@ -34,7 +34,7 @@ class CachedSequence:
 
 
 class PagedCache:
-    """The `KVCache` of the fast backend. `decoding/backend.py` describes its first five methods."""
+    """The `KVCache` of the fast backend. `decoding/backend.py` describes its first six methods."""
 
     def __init__(self, store: KVStore, short_context: int | None = None) -> None:
         self.store = store
@@ -52,6 +52,11 @@ class PagedCache:
                 pass
             cached.num_reused = len(cached.tokens)
             return cached.num_reused
+
+    def fork(self, parent: int, child: int) -> int:
+        """The two share the parent's full blocks, which the store finds by their hashes."""
+        any_token = 0  # `reuse_prefix` never reuses the last token that it is given.
+        return self.reuse_prefix(child, [*self.sequences[parent].tokens, any_token])
 
     def num_reused(self, sequence: int) -> int:
         return self.sequences[sequence].num_reused if sequence in self.sequences else 0

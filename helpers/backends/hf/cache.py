@@ -6,7 +6,7 @@ whatever it can't take over.
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -57,6 +57,13 @@ class PaddedCache:
         held.num_reused = length
         return length
 
+    def fork(self, parent: int, child: int) -> int:
+        """The child points at the parent's row, and `line_up` copies that row before either one writes to it."""
+        held = self.sequences[parent]
+        batch = None if self.traits.has_own_cache else held.batch  # A model's own kind of cache can't be copied.
+        self.sequences[child] = replace(held, tokens=list(held.tokens), batch=batch, fingerprint=None)
+        return len(held.tokens)
+
     def num_reused(self, sequence: int) -> int:
         return self.sequences[sequence].num_reused if sequence in self.sequences else 0
 
@@ -106,7 +113,9 @@ class PaddedCache:
 
         batch = members[0].batch
         is_unchanged = all(held.batch is batch and held.row == row for row, held in enumerate(members))
-        if batch and is_unchanged and batch.padding == padding and not batch.is_prefix and width > num_new:
+        num_holders = sum(held.batch is batch for held in self.sequences.values())
+        is_private = batch is not None and not batch.is_prefix and num_holders == len(members)
+        if batch and is_private and is_unchanged and batch.padding == padding and width > num_new:
             batch.rewind(width - num_new)
             return batch
 
