@@ -1,6 +1,7 @@
 """A grammar as the sampler sees it: given the reply so far, a mask of the tokens that may come next."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,17 @@ from helpers.axes import Bool
 from helpers.text.grammar import Grammar
 from helpers.text.joining import shared_length
 from helpers.text.replies import Preamble
+
+
+class Constraint:
+    """A `schema`, a `regex` or `choices`, compiled once for all the replies of a call."""
+
+    def __init__(self, name: str, value: Any, tokenizer: Any, vocab_size: int, end_ids: frozenset[int]) -> None:
+        self._grammar = Grammar(name, value, tokenizer, vocab_size, end_ids)
+        self._end_ids = end_ids
+
+    def new_mask(self, preamble: Preamble) -> "GrammarMask":
+        return GrammarMask(self._grammar, preamble, self._end_ids)
 
 
 class GrammarMask:

@@ -4,22 +4,23 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
 from difflib import get_close_matches
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from helpers.completion import Reply
-from helpers.constraints import GrammarMask
 from helpers.decoding.backend import Backend
 from helpers.decoding.drafts import LookupDrafter, ModelDrafter
 from helpers.decoding.request import Request
 from helpers.decoding.sampling import Sampling, request_seed
 from helpers.decoding.speculative import Drafter
 from helpers.errors import UsageError, require_count
-from helpers.text.grammar import Grammar
 from helpers.text.messages import Prompt
 from helpers.text.templates import Template
 from helpers.text.token_ids import as_token_ids, check_token_ids
+
+if TYPE_CHECKING:
+    from helpers.constraints import Constraint
 
 DEFAULT_MAX_NEW_TOKENS = 256
 MAX_LOGPROBS = 1000
@@ -72,11 +73,10 @@ class Options:
         if not all(isinstance(token, Integral) for token in extra_ids):
             raise UsageError(f"stop_ids is {stop_ids!r}; pass token ids, and strings as stop.")
         self.stop_ids = backend.end_ids | template.stop_ids(self.stops) | set(extra_ids)
-        self.grammar = self._compile(
-            {"schema": schema, "regex": regex, "choices": choices}, bool(self.stops or extra_ids)
-        )
+        constraints = {"schema": schema, "regex": regex, "choices": choices}
+        self.constraint = self._compile(constraints, has_stops=bool(self.stops or extra_ids))
 
-    def _compile(self, constraints: dict[str, Any], has_stops: bool) -> Grammar | None:
+    def _compile(self, constraints: dict[str, Any], has_stops: bool) -> "Constraint | None":
         given = [name for name, value in constraints.items() if value is not None]
         if not given:
             return None
@@ -85,7 +85,9 @@ class Options:
         (name,) = given
         if has_stops:
             raise UsageError(f"A stop could end a reply before it fits the {name}; leave out stop= and stop_ids=.")
-        return Grammar(name, constraints[name], self.template.tokenizer, self.backend.vocab_size, self.stop_ids)
+        from helpers.constraints import Constraint  # llguidance is imported only when it is needed.
+
+        return Constraint(name, constraints[name], self.template.tokenizer, self.backend.vocab_size, self.stop_ids)
 
     def encode(self, prompt: Prompt) -> list[int]:
         """Encode a prompt, and check that the model can continue it."""
@@ -123,11 +125,9 @@ class Options:
         request = Request(ids, max_new_tokens, self.stop_ids, self.sampling, request_seed(seed, ids, count_copies(ids)))
         request.num_logprobs = self.num_logprobs
         text_prompt = prompt if as_token_ids(prompt) is None else ""  # Token ids are continued as a string is.
-        if self.grammar:
-            request.token_mask = GrammarMask(
-                self.grammar, self.template.preamble(text_prompt, ids), self.stop_ids
-            ).allowed
-        reader = self.template.reply_text(text_prompt, ids, self.stops, constrained=self.grammar is not None)
+        if self.constraint:
+            request.token_mask = self.constraint.new_mask(self.template.preamble(text_prompt, ids)).allowed
+        reader = self.template.reply_text(text_prompt, ids, self.stops, constrained=self.constraint is not None)
         return Reply(request, reader, self.drafter)
 
 

@@ -15,6 +15,7 @@ from helpers.decoding.request import Request
 from helpers.decoding.sampler import BadLogitsError, Sampler
 from helpers.decoding.sampling import Sampling
 from helpers.decoding.speculative import Draft
+from helpers.decoding.teacher_forcing import TeacherForcing
 from tests.stand_in_gpu import CUDA, OnGpu, stand_in_gpu
 
 VOCAB = 40
@@ -27,7 +28,7 @@ class Bigram:
     """A backend whose logits depend on the last token alone. It is its own cache, and it copies nothing."""
 
     block_size, short_context = 16, None
-    reuse_prefix = num_reused = free = lambda *_, **__: 0
+    reuse_prefix = fork = num_reused = free = lambda *_, **__: 0
 
     def __init__(self, logits):
         self.logits = logits
@@ -187,6 +188,17 @@ def test_logprobs_come_back_from_the_device_as_they_do_on_a_cpu():
     with stand_in_gpu():
         samples = [output.samples for output in engine.step()]
     assert repr(samples) == repr(expected) and len(samples[0][0].top) == 3
+
+
+def test_scores_and_a_drafts_masks_and_logprobs_come_back_from_the_device_as_they_do_on_a_cpu():
+    def results(logits):
+        request = Request([1, 2], 9, num_logprobs=2, token_mask=lambda reply: torch.arange(VOCAB) != len(reply))
+        drafted = [output.samples for output in engine_with([request], logits, GreedyDrafter()).step()]
+        return repr((drafted, TeacherForcing(Bigram(logits)).score([1, 2], [[3], [4, 5], [6, 7, 8]])))
+
+    expected = results(LOGITS)
+    with stand_in_gpu():
+        assert results(LOGITS.as_subclass(OnGpu)) == expected
 
 
 def test_a_token_that_was_never_appended_is_not_penalized():

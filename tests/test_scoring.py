@@ -12,7 +12,6 @@ from helpers.course.tiny import chatml_tokenizer, plain_tokenizer
 from helpers.decoding import teacher_forcing
 from tests.backends import hf_models
 from tests.backends.support import SHORT_CONTEXT, fast, random_tokens, variant
-from tests.stand_in_gpu import stand_in_gpu
 from tests.support import GPT2, SMOL, fast_copy, tiny_lm, user
 from tests.test_text import sentencepiece_tokenizer
 
@@ -73,9 +72,9 @@ def test_a_token_that_spans_the_join_is_scored_whole():
 
 def test_with_no_bos_the_first_token_follows_the_end_of_a_text():
     lm = tiny_lm(tokenizer=plain_tokenizer())
-    for prompt, text in [("", "Hello there"), ("Hel", "lo there")]:
+    for prompt, text in [("", "Hello there"), ("T", "he capital")]:
         (score,) = lm.score(prompt, [text])
-        assert score.token_ids == lm.tokenizer.encode("Hello there")
+        assert score.token_ids == lm.tokenizer.encode(prompt + text)
         assert_scored(score, lm.as_transformers(), [lm.tokenizer.eos_token_id, *score.token_ids])
 
 
@@ -156,13 +155,6 @@ def test_under_longrope_each_token_is_scored_as_decoding_would(backend, room):
     for tokens, score in zip(continuations, lm.score(prompt, continuations), strict=True):
         expected = [float(all_logprobs(model, prompt + tokens[:i])[-1, token]) for i, token in enumerate(tokens)]
         assert score.logprobs == pytest.approx(expected, abs=1e-3)
-
-
-def test_scoring_mixes_no_devices():
-    with stand_in_gpu():
-        lm, model = pair("transformers")
-        scores = lm.score([5, 6], [[7, 8], [9, 1]])
-    assert_scored(scores[1], model, [5, 6, 9, 1])
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
