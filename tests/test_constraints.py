@@ -10,6 +10,7 @@ import jsonschema
 import pydantic
 import pytest
 import torch
+from tokenizers import normalizers
 
 import helpers
 from helpers import UsageError
@@ -135,13 +136,19 @@ def test_forced_text_comes_out_as_it_is(tokenizer, template, text):
     assert_valid(completion, choices=[text])
 
 
+def test_a_tokenizers_normalizer_does_not_change_forced_text():
+    tokenizer, text = chatml_tokenizer(), "cafe\N{COMBINING ACUTE ACCENT} noir"
+    tokenizer.backend_tokenizer.normalizer = normalizers.NFC()  # As Qwen's does.
+    assert_valid(tiny_lm(tokenizer=tokenizer).generate(["Hi"], 40, choices=[text])[0], choices=[text])
+
+
 @pytest.mark.parametrize("extra_logits", [40, -1])
 def test_the_head_may_be_wider_or_narrower_than_the_tokenizer(extra_logits):
     tokenizer = chatml_tokenizer()
-    tokenizer.add_tokens(["<image>"])
+    tokenizer.add_tokens(["[IMG]", "<image>"])
     lm = helpers.LanguageModel(tiny_model(vocab_size=len(tokenizer) + extra_logits), tokenizer)
-    for completion in lm.generate(["Hi"] * 8, 40, regex="<image>.{6}", temperature=9.0, seed=0):
-        assert_valid(completion, regex="<image>.{6}")
+    for completion in lm.generate(["Hi"] * 8, 50, regex=r"<image>\[IMG\].{6}", temperature=9.0, seed=0):
+        assert_valid(completion, regex=r"<image>\[IMG\].{6}")
 
 
 def test_a_schema_may_be_text_or_a_pydantic_class_and_is_not_changed():
@@ -179,13 +186,38 @@ def test_whitespace_is_bounded():
     assert not accepts("[1,\n\n\n2]", schema={"type": "array"})
 
 
-def test_reasoning_is_free_and_only_the_answer_is_held():
-    tokenizer = chatml_tokenizer()
-    tokenizer.add_tokens(["<think>", "</think>"])
-    optional, opened = Preamble("<think>", "</think>\n\n"), Preamble("", "</think>\n\n")
-    cases = ["<think>Any\ntext</think>\n\n7", "7", "Any</think>\n\n7", "<think>Any", "<think></think>\n\nno"]
+@pytest.mark.parametrize(("tags", "are_tokens"), [("<t> </t>", True), ("[T] [/T]", True), ("<t> </t>", False)])
+def test_reasoning_is_free_and_only_the_answer_is_held(tags, are_tokens):
+    tokenizer, (start, end) = chatml_tokenizer(), tags.split()
+    tokenizer.add_tokens([start, end] if are_tokens else [])
+    optional, opened = Preamble(start, end + "\n"), Preamble("", end + "\n")
+    cases = [f"{start}Any\ntext{end}\n7", "7", f"Any{end}\n7", f"{start}Any", f"Any{end}\nno{end}\n7"]
     assert [text for text in cases if accepts(text, optional, tokenizer, regex=r"\d")] == cases[:2]
-    assert [text for text in cases if accepts(text, opened, tokenizer, regex=r"\d")] == cases[2:3]
+    assert [text for text in cases[1:] if accepts(text, opened, tokenizer, regex=r"\d")] == cases[2:3]
+
+
+@pytest.mark.parametrize(
+    ("tags", "special", "prompt_end"),
+    [
+        ("<think> </think>", False, ""),
+        ("<think> </think>", False, "<think>\n"),
+        ("[THINK] [/THINK]", True, ""),
+        ("<|channel> <channel|>", True, ""),
+        ("<|channel|> <|end|> <|message|> <|start|>", True, "{# <|channel|> #}<|start|>assistant"),
+    ],
+)
+def test_a_model_that_reasons_first_gives_a_valid_answer(tags, special, prompt_end):
+    tokenizer = chatml_tokenizer()
+    tokenizer.add_tokens(tags.split(), special_tokens=special)
+    lm = tiny_lm(tokenizer=tokenizer)
+    tag_ids = tokenizer.convert_tokens_to_ids(tags.split()[:2])
+    boost = torch.zeros(len(tokenizer)).index_fill(0, torch.tensor(tag_ids), 9)  # So that reasoning starts and ends.
+    lm.as_transformers().lm_head.register_forward_hook(lambda _, args, logits: logits + boost)
+    options = {"template": tokenizer.chat_template + prompt_end, "temperature": 2.0, "seed": 0}
+    completions = lm.generate([[user("Hi")]] * 16, 200, choices=[" yes\n", "no"], **options)
+    for completion in completions:
+        assert_valid(completion, choices=[" yes\n", "no"])
+    assert any(completion.reasoning for completion in completions)
 
 
 @pytest.mark.parametrize(
@@ -205,7 +237,7 @@ def test_reasoning_is_free_and_only_the_answer_is_held():
         ({"regex": r"(a)\1"}, "backreferences"),
         ({"regex": r"[^\s\S]"}, "no text can match it"),
         ({"regex": re.compile("a", re.I)}, r"\(\?i\)"),
-        ({"regex": "a\\"}, "regex can't be enforced"),
+        ({"regex": "a\\"}, "lone backslash"),
         ({"regex": "\ud800"}, "surrogate"),
         ({"choices": "yes"}, "list of strings"),
         ({"choices": []}, "list of strings"),

@@ -57,14 +57,20 @@ class Grammar:
         return matcher
 
     def _preamble_rules(self, preamble: Preamble) -> list[str]:
-        answer = f"{self._spell(preamble.open_answer)} answer"
+        answer = " ".join([*self._symbols(preamble.open_answer), "answer"])
         if preamble.open_reasoning is None:
             return [f"start: {answer}"]
-        reasoning = f"{self._spell(preamble.open_reasoning)} THOUGHTS {self._spell(preamble.close_reasoning)}"
+        closing = self._symbols(preamble.close_reasoning)
+        thoughts = f"thoughts: {ANY_TEXT}"  # Any text holds no control token, so a control token ends the thoughts.
+        if closing[0].startswith('"'):  # A tag in ordinary tokens ends them where it first appears.
+            tag = preamble.close_reasoning.rstrip()
+            thoughts = f"thoughts[lazy]: {ANY_TEXT} {_string(tag)}"
+            closing = self._symbols(preamble.close_reasoning.removeprefix(tag))
+        reasoning = " ".join([*self._symbols(preamble.open_reasoning), "thoughts", *closing])
         optional = "?" if preamble.open_reasoning else ""  # The prompt may have opened the reasoning already.
-        return [f"start: ({reasoning}){optional} {answer}", f"THOUGHTS: {ANY_TEXT}"]
+        return [f"start: ({reasoning}){optional} {answer}", thoughts]
 
-    def _spell(self, text: str) -> str:
+    def _symbols(self, text: str) -> list[str]:
         """Write a template's own text in Lark: its control tokens by id, and the rest as strings."""
         controls = {
             spelling: token
@@ -72,7 +78,7 @@ class Grammar:
             if spelling in text and self._tokens.is_special_token(token)
         }
         parts = re.split(f"({'|'.join(map(re.escape, controls))})", text) if controls else [text]
-        return " ".join(f"<[{controls[part]}]>" if part in controls else _string(part) for part in parts if part)
+        return [f"<[{controls[part]}]>" if part in controls else _string(part) for part in parts if part]
 
 
 def schema_rule(schema: Any) -> str:
@@ -86,6 +92,9 @@ def regex_rule(regex: Any) -> str:
         regex = regex.pattern
     if not isinstance(regex, str) or not regex:
         raise UsageError(f"regex is {regex!r:.60}; pass a regular expression as a string, such as r'\\d+'.")
+    check_text(regex, "regex")
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance would drop it silently.
+        raise UsageError("regex ends with a lone backslash; remove it, or write two to match one.")
     return f"/{regex_to_lark(regex, use_ascii='d')}/"  # Otherwise \d would allow the digits of every script.
 
 
@@ -98,7 +107,8 @@ def choices_rule(choices: Any) -> str:
 
 
 def _string(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    """A Lark string is a JSON string, in which the DEL character must be escaped too."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 RULES = {"schema": schema_rule, "regex": regex_rule, "choices": choices_rule}

@@ -1,5 +1,6 @@
 """A tokenizer as llguidance needs it: the bytes of each token, and a way to encode text that the grammar forces."""
 
+import re
 from threading import Lock
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -8,6 +9,8 @@ from llguidance import LLTokenizer, TokenizerWrapper
 from llguidance.hf import from_tokenizer
 
 from helpers.errors import UsageError
+
+BRACKETED = re.compile(r"\[.+\]")
 
 _BUILT: WeakKeyDictionary[Any, dict[object, LLTokenizer]] = WeakKeyDictionary()
 _BUILDING = Lock()
@@ -46,11 +49,14 @@ class Vocabulary:
             ) from None
         self.eos_token_id = end_ids[0]
         self.tokens = [self._reader.decode_bytes([token]) for token in range(vocab_size)]
-        self._not_text = {token for token in range(size) if self._reader.is_special_token(token)}
+        self._not_text = {*end_ids, *filter(self._reader.is_special_token, range(size))}
+        # llguidance takes any added token like <think> for a control token. Mistral writes its own like [THINK].
+        self._not_text |= {token for text, token in tokenizer.added_tokens_encoder.items() if BRACKETED.fullmatch(text)}
         self.special_token_ids = sorted(token for token in self._not_text if token < vocab_size)
 
     def __call__(self, text: bytes) -> list[int]:
+        """Encode as the tokenizer does, unless that gives a control token, or its normalizer changes the text."""
         ids = self._reader.tokenize_bytes(text)
-        if self._not_text.isdisjoint(ids):
+        if self._not_text.isdisjoint(ids) and self._reader.decode_bytes(ids) == text:
             return ids
-        return self._reader.greedy_tokenize(text.decode())  # This finds ordinary tokens only.
+        return [token for character in text.decode() for token in self._reader.greedy_tokenize(character)]
