@@ -17,7 +17,9 @@ options = parser.parse_args()
 
 # A file stays on one worker, since a notebook's cells share a kernel and a module's tests share its fixtures.
 # A worker may take 4 GB, so a machine with many cores doesn't get one for each.
-pytest = ["pytest", "--numprocesses=logical", "--maxprocesses=4", "--dist=loadfile", "--no-loadscope-reorder"]
+# Slow tests also wait, for downloads, builds, servers and the disk, so a spare worker keeps the cores busy.
+workers = min((os.cpu_count() or 1) + (0 if options.quick else 1), 4)
+pytest = ["pytest", f"--numprocesses={workers}", "--dist=loadfile", "--no-loadscope-reorder"]
 nbval = ["--nbval-lax", "--nbval-current-env"]
 if sys.platform == "darwin":
     pytest += ["-p", "tests.without_mps"]
@@ -34,7 +36,7 @@ if options.lesson:
         parser.error(str(error))
     steps = [["pytest", *nbval, str(notebook_path(lesson, Path("solutions")))]]
 
-# Each worker has one core, and torch's threads are far slower than one thread when they have to share it.
+# Each worker has one core at most, and torch's threads are far slower than one thread when they have to share it.
 # The PATH is left as it is, so that the tests fail wherever the product needs an activated venv.
 environment = os.environ | {"DECODELAB_QUICK": "1", "OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
 # Inductor's wrapper only calls the kernels, which are optimized as usual.

@@ -48,6 +48,11 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def device(request, monkeypatch):
     """The GPU, or else the CPU. In a rehearsal the fast decoder takes Triton's ops there, as it does on a GPU."""
-    if request.config.option.rehearse:
-        monkeypatch.setenv("DECODELAB_OPS", "triton")
-    return torch.device("cuda" if has_gpu(request.config) else "cpu")
+    if not request.config.option.rehearse:
+        yield torch.device("cuda" if has_gpu(request.config) else "cpu")
+        return
+    from tests.kernels.interpreter import patching_once
+
+    monkeypatch.setenv("DECODELAB_OPS", "triton")
+    with patching_once():
+        yield torch.device("cpu")

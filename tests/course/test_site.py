@@ -105,6 +105,7 @@ def test_a_folder_of_other_files_is_not_written_over(tmp_path):
     assert (tmp_path / "index.html").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_a_later_run_brings_the_links_of_earlier_pages_up_to_date(build, tmp_path):
     assert build(tmp_path, "--lesson", "1", "--url", "none").exit_code == 0
     assert links(tmp_path, FIRST) == {"index.html", "glossary.html"}
@@ -128,6 +129,7 @@ def test_the_address_is_the_origin_by_default_and_a_bad_one_is_refused_first(bui
     assert ADDRESS in links(tmp_path / "good", "index")
 
 
+@pytest.mark.slow
 def test_a_lesson_that_stops_leaves_a_site_of_the_lessons_before_it(tmp_path, monkeypatch):
     def run(lesson, folder):
         if lesson == THIRD:

@@ -125,6 +125,7 @@ def test_fresh_refuses_what_is_not_there(tmp_path, lesson, folder, cure):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_inside_a_working_folder_the_commands_make_no_second_one(tmp_path, monkeypatch):
     decodelab("start", tmp_path, "--no-lab")
     shutil.rmtree(tmp_path / SECOND)

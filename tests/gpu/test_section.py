@@ -67,6 +67,7 @@ def test_each_aim_gets_its_figure_and_a_fallback_gets_no_credit():
     assert judged("NVIDIA H100", figures[2:])[1][0] == ("", "not measured")
 
 
+@pytest.mark.slow
 def test_the_command_runs_every_measurement_and_shows_a_fallback(monkeypatch):
     monkeypatch.setenv("DECODELAB_OPS", "torch")
     monkeypatch.setattr(Workload, "fitting", lambda device: replace(TINY, steps=1))

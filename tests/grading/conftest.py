@@ -1,4 +1,5 @@
 import pytest
+from sqlalchemy import Engine, event
 
 from tests.grading import toy
 from tests.grading.term import Term, toy_course
@@ -15,6 +16,13 @@ def home(tmp_path_factory):
         yield folder
 
 
+def skip_flushing(connection, _):
+    """nbgrader commits once for each cell, and SQLite would wait for the disk each time."""
+    connection.execute("PRAGMA synchronous = OFF")
+
+
 @pytest.fixture
 def term(home, tmp_path):
-    return Term(home, tmp_path)
+    event.listen(Engine, "connect", skip_flushing)
+    yield Term(home, tmp_path)
+    event.remove(Engine, "connect", skip_flushing)

@@ -69,6 +69,7 @@ def test_a_fraction_is_written_as_the_file_writes_numbers(term):
     assert (term.out / "upload.csv").read_bytes() == save(canvas(zoe=7, bob=3.5))
 
 
+@pytest.mark.slow
 def test_marks_set_on_the_platform_are_not_overwritten_unseen(term):
     first = week_1(term)
     said = term.grade(first, gradebook=term.table(canvas(zoe="EX", bob="0.00")))
@@ -185,6 +186,7 @@ def pages(term):
         return {name: archive.read(name).decode() for name in archive.namelist()}
 
 
+@pytest.mark.slow
 def test_canvas_feedback_carries_the_user_and_the_latest_attachment(term):
     term.grade(week_1(term))
     files = {"roybob_1002_80_x.ipynb": term.work(TWO, 1), "anon_Ab3dE_81_x.ipynb": term.work(TWO, 2)}

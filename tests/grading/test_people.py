@@ -24,6 +24,7 @@ def options(said):
     return [shlex.split(line.partition("   (")[0])[1] for line in said.splitlines() if line.startswith("    --who")]
 
 
+@pytest.mark.slow
 def test_a_moodle_student_is_one_student_though_each_week_has_its_own_numbers(term):
     term.grade(term.zip({moodle("Li Wei", 1): term.work(), moodle("Wei Li", 2): term.work(ONE, 1)}))
     said = term.grade(term.zip({moodle("Li Wei", 2): term.work(TWO, 2), moodle("Wei Li", 1): term.work(TWO)}))
@@ -31,6 +32,7 @@ def test_a_moodle_student_is_one_student_though_each_week_has_its_own_numbers(te
     assert not options(said)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("answer", "scores"), [(1, {"Wei Wang": 7, "Wei Wang_78": 1}), (0, {"Wei Wang": 1})])
 def test_moodle_namesakes_in_two_zips_stay_two_until_the_instructor_says(answer, scores, term):
     first, second = (term.zip({moodle("Wei Wang", n): term.work(ONE, points)}) for n, points in [(77, 7), (78, 1)])
@@ -45,6 +47,7 @@ def test_moodle_namesakes_in_two_zips_stay_two_until_the_instructor_says(answer,
         assert {student.id for student in book.students} == scores.keys()
 
 
+@pytest.mark.slow
 def test_a_namesake_who_turns_up_later_puts_an_earlier_link_in_doubt(term):
     term.grade(term.zip({moodle("Wei Wang", 77): term.work()}))
     term.grade(term.zip({moodle("Wei Wang", 301): term.work(TWO, 1)}))
@@ -57,6 +60,7 @@ def test_a_namesake_who_turns_up_later_puts_an_earlier_link_in_doubt(term):
     assert "2.5 -> no mark" in said and "no mark -> 2.5" in said and not options(said)
 
 
+@pytest.mark.slow
 def test_namesakes_on_the_roster_are_not_paired_by_order(term):
     week = term.zip({moodle("Wei Wang", 77): term.work(), moodle("Wei Wang", 78): term.work(ONE, 1)})
     said = term.grade(week, roster=term.table(WEIS))
@@ -102,6 +106,7 @@ def test_a_replacement_in_a_folder_updates_her_row(roster, term):
     assert term.scores() == {"evanseve_1005": 7, "roybob_1006": 2} and term.rows()["evanseve_1005"]["late"] == "yes"
 
 
+@pytest.mark.slow
 def test_a_folder_whose_name_two_students_have_replaces_neithers_mark(term):
     term.grade(term.zip({"wangwei_1_1_x.ipynb": term.work(ONE, 1)}))
     term.grade(term.folder({"Wei Wang/x.ipynb": term.work(ONE, 2)}))
@@ -126,6 +131,7 @@ def test_a_canvas_student_who_changes_name_stays_one(term):
     assert term.scores(TWO) == {"evanseve_1005": 3}
 
 
+@pytest.mark.slow
 def test_canvas_anonymous_names_keep_late_and_are_joined_once_revealed(term):
     term.grade(term.zip({"evanseve_1005_1_x.ipynb": term.work()}))
     second = term.work(TWO)
@@ -137,6 +143,7 @@ def test_canvas_anonymous_names_keep_late_and_are_joined_once_revealed(term):
     assert term.scores(TWO) == {"anon_12345": 3, "evanseve_1005": 3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("word", ["Participant", "Teilnehmer_in"])
 def test_blind_moodle_uploads_are_never_one_student(word, term):
     term.grade(term.zip({moodle(word, 77): term.work()}))

@@ -27,6 +27,7 @@ def canvas_week(term, lesson, serial, **others):
     return term.zip({f"{name}_{n}_{serial + n}_x.ipynb": data for n, (name, data) in enumerate(files.items(), 1)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("points", [0, 3], ids=["blank", "with answers"])
 def test_last_weeks_lesson_in_this_weeks_zip_replaces_nothing(points, term):
     week_1 = canvas_week(term, ONE, 100)
@@ -47,6 +48,7 @@ def test_last_weeks_lesson_in_this_weeks_zip_replaces_nothing(points, term):
     assert term.scores(ONE)["ann_1"] == points, "the choice is remembered"
 
 
+@pytest.mark.slow
 def test_in_a_class_of_two_the_lesson_that_is_new_is_the_downloads(term):
     term.grade(term.zip({"ann_1_1_x.ipynb": term.work(), "bob_2_2_x.ipynb": term.work()}))
     week_2 = term.zip({"ann_1_3_x.ipynb": term.work(ONE, 1), "bob_2_4_x.ipynb": term.work(TWO)})
@@ -112,6 +114,7 @@ def test_file_times_are_kept_until_they_are_taken_back(term):
         assert term.rows()["Ann Ash"]["hours_late"] == hours
 
 
+@pytest.mark.slow
 def test_every_version_is_kept_and_every_change_is_listed_with_its_cause(term, monkeypatch):
     versions = [term.work(ONE, 3), term.work(ONE, 7), b'{"cells": [']
     assert "first 1 marks" in term.grade(term.zip({"ann_1_1_x.ipynb": versions[0]}))
@@ -179,6 +182,7 @@ def test_of_two_files_in_one_upload_the_same_one_counts_in_every_download(term):
     assert term.grade(folder).endswith("No mark changed.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", ["gradebook.db", f"autograded/ann_1/{ONE}/{ONE}.ipynb"])
 def test_what_was_deleted_is_made_again_from_the_kept_uploads(lost, term):
     term.grade(canvas_week(term, ONE, 100))
@@ -230,6 +234,7 @@ def test_a_manual_mark_on_an_answer_that_has_changed_is_pointed_out(term):
     assert "Look again" not in term.grade(corrected)
 
 
+@pytest.mark.slow
 def test_a_gradebook_is_stamped_as_nbgrader_would_even_one_that_was_left_unstamped(term, monkeypatch):
     week = term.zip({"ann_1_1_x.ipynb": term.work()})
     monkeypatch.setenv("PATH", "")

@@ -1,6 +1,7 @@
 """Hooks into Triton's interpreter. None of them changes what a kernel computes in fp32 or fp16."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
@@ -11,7 +12,11 @@ from triton.runtime import interpreter
 
 @contextmanager
 def patching_once():
-    """The interpreter patches all of `tl` again for each call of a function. Once in a launch is ten times as fast."""
+    """The interpreter patches all of `tl` again for each call of a function. Once in a launch is ten times as fast.
+
+    The interpreter also repeats each int32 sum in int64 to look for an overflow, and then ignores what it finds.
+    """
+    builder = interpreter.interpreter_builder
     patch_lang, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
 
     def patch_once(function):
@@ -26,6 +31,7 @@ def patching_once():
     with (
         patch.object(interpreter, "_patch_lang", patch_once),
         patch.object(interpreter.GridExecutor, "__call__", launch_afresh),
+        patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)),
     ):
         yield
 

@@ -71,6 +71,7 @@ def test_smollm2_gives_transformers_tokens(kernels, monkeypatch):
     assert replies[0].token_ids == replies[1].token_ids and "Wednesday" in replies[0].text
 
 
+@pytest.mark.slow
 def test_a_long_prompt_does_not_keep_decoded_rows_from_the_kernel(kernels, monkeypatch):
     backend, seen = FastBackend.from_transformers(variant("llama3"), kernels, torch.float32), []
     cache, kernel = backend.new_cache(), attention.paged_attention

@@ -40,6 +40,6 @@ def test_the_count_shows_the_copies_that_torchs_ops_make(traffic):
     assert traffic.ratios(SMALL, "gptq", [100], TorchOps())["all"] > 5
 
 
-def test_one_column_of_programs_counts_the_same_as_all_of_them(traffic):
+def test_one_column_and_one_key_head_count_the_same_as_all_the_programs(traffic):
     counts = [traffic.moved_bytes(SMALL, "gptq", [40, 9], TritonOps(), every) for every in (True, False)]
     assert counts[0] == counts[1]

@@ -2,7 +2,8 @@
 
 The kernels' loads and stores are counted one by one. An op of torch's counts as reading its inputs and writing its
 outputs once. Layers are alike, so one layer runs, and its bytes are multiplied. So do the programs of a product that
-differ only in their columns, unless every program is asked for.
+differ only in their columns, and those of attention that differ only in their key head, unless every program is asked
+for.
 """
 
 import argparse
@@ -68,9 +69,15 @@ def counting(every_program):
     counts, launch = Counter(), {}
     run_grid = GridExecutor.__call__
 
-    def run_one_column_tile(executor, *arguments, **options):
+    def run_one_of_each(executor, *arguments, **options):
+        name = "" if every_program else executor.fn.__name__
         launch["weight"] = 1
-        if executor.fn.__name__ == "product_kernel" and not every_program:
+        if name == "attention_kernel":
+            tokens, launch["kv_heads"], splits = executor.grid
+            launch["weight"], executor.grid = launch["kv_heads"], (tokens, 1, splits)
+        if name == "merge_kernel":
+            launch["weight"], executor.grid = launch["kv_heads"], (executor.grid[0] // launch["kv_heads"],)
+        if name == "product_kernel":
             outputs, tile_out = arguments[5], arguments[-1]
             if outputs % tile_out == 0:
                 launch["weight"], executor.grid = executor.grid[0], (1, *executor.grid[1:])
@@ -88,7 +95,7 @@ def counting(every_program):
             counts["from memory"] += nbytes
 
     with (
-        patch.object(GridExecutor, "__call__", run_one_column_tile),
+        patch.object(GridExecutor, "__call__", run_one_of_each),
         patching_once(),
         watching(on_launch, on_access),
         TorchBytes(counts),

@@ -164,7 +164,7 @@ class _Layout:
         """
         for other, index in self._indexes.items():
             name = grade_id(self._lesson.notebook.cells[index])
-            if name and self._theirs[position].defines(re.escape(name.removesuffix("-check"))):
+            if name and self._theirs[position].defines(name.removesuffix("-check")):
                 is_below = self._theirs.index(other) < position
                 place = max(place, (index, True)) if is_below else min(place, (index, False))
         return place

@@ -32,7 +32,7 @@ def digest(line: str) -> str:
     return base64.urlsafe_b64encode(hashlib.sha256(text.encode(errors="replace")).digest()).decode()[:DIGEST_LENGTH]
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=8192)  # Room for every cell of the course, since `start` goes through them several times.
 def digests(source: str) -> tuple[str, ...]:
     """The digest of each line that is not empty."""
     return tuple(digest(line) for line in source.split("\n") if line.strip())

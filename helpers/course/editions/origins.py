@@ -1,6 +1,5 @@
 """Which published cell each cell of a learner's notebook began as."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -79,7 +78,7 @@ class _Search:
     def answers_by_name(self) -> None:
         for name in self._lesson.points:
             cell_id = self._ids.get(name)
-            defining = [cell for cell in self._unexplained() if not cell.is_demo and cell.defines(re.escape(name))]
+            defining = [cell for cell in self._unexplained() if not cell.is_demo and cell.defines(name)]
             if cell_id and cell_id not in self._taken and defining:
                 self._accept(defining[-1], self._lesson.versions[cell_id])
 

@@ -71,7 +71,7 @@ def _addressed(lesson: Lesson, address: str) -> Lesson:
 def _would_hide_answer(one: Carried, theirs: Sequence[Cell]) -> bool:
     """A deleted answer cell is put back, unless the answer stands in another cell, such as one that was merged."""
     is_restored = one.ours is not None and is_solution(one.ours) and one.theirs is None
-    return is_restored and any(cell.defines(re.escape(one.cell.grade_id)) for cell in theirs)
+    return is_restored and any(cell.defines(one.cell.grade_id) for cell in theirs)
 
 
 def _saved_cell(one: Carried, old: Json, lesson: Lesson) -> Json:

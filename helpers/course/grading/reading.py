@@ -30,6 +30,9 @@ class Cell:
 
 def defines(source: str, name: str) -> bool:
     """By pattern and not by parsing, so that an answer with a syntax error is found too."""
+    if name not in source:  # `recognise` tries every lesson's names on every cell, and the search is far slower.
+        return False
+    name = re.escape(name)
     pattern = rf"^(?:(?:def|class)\s+{name}\b|{name}\s*=(?!=))"
     return re.search(pattern, source, re.MULTILINE) is not None
 

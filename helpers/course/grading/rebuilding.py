@@ -79,7 +79,7 @@ def _places(ours: Sequence[NotebookNode], theirs: Sequence[Cell]) -> dict[Cell, 
 def _answer(blank: NotebookNode, copies: list[Cell], others: list[Cell], history: History) -> Cell | None:
     """The last written definition in the answer's own cell or its copies, or failing that, anywhere."""
     written = [cell for cell in (*others, *copies) if not history.blank_in(cell.source, blank.id)]
-    defining = [cell for cell in written if cell.defines(re.escape(str(grade_id(blank))))]
+    defining = [cell for cell in written if cell.defines(str(grade_id(blank)))]
     candidates = defining or [cell for cell in copies if not history.is_blank(cell.source)] or copies
     return candidates[-1] if candidates else None
 

@@ -7,6 +7,7 @@ So this module switches the interpreter on for one launch, and gives it a `Memor
 import inspect
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial, update_wrapper
 from itertools import product
 from types import FunctionType, SimpleNamespace
@@ -123,6 +124,8 @@ def _interpreting(memory: Memory, undefined: float) -> Iterator[None]:
         scope.set_attr(
             tl.tensor, "__index__", lambda scalar: scalar.handle.data.item()
         )  # Triton 3.6's needs numpy < 2.4.
+        # The interpreter repeats each int32 sum in int64 to look for an overflow, and then ignores what it finds.
+        scope.set_attr(BUILDER, "options", replace(BUILDER.options, sanitize_overflow=False))
         scope.set_attr(BUILDER, "create_masked_load", load)
         scope.set_attr(BUILDER, "create_masked_store", store)
         scope.set_attr(BUILDER, "create_dot", checked_dot)
