@@ -68,6 +68,9 @@ def test_ratios_and_the_share_of_the_limit():
         ([*AGAINST_ITSELF, "--only", "memory"], "draft, startup"),
         ([*AGAINST_ITSELF, "--contender", "transformers"], "helpers, fast"),
         ([*AGAINST_ITSELF, "--plot", "speed.png"], "leave out --plot"),
+        (["--only", "schemas", "--quick"], "clone github.com/guidance-ai/jsonschemabench"),
+        (["--only", "decode", "--schemas", "."], "--only schemas"),
+        ([*AGAINST_ITSELF, "--schemas", "."], "no --against"),
     ],
 )
 def test_bad_options_are_refused_with_a_cure(options, message):
@@ -151,7 +154,8 @@ def test_every_section_runs_offline_on_random_weights(tmp_path, capsys, monkeypa
     result = CliRunner().invoke(app, ["bench", *options, "--json", "--plot", str(tmp_path / "speed.png")])
     assert result.exit_code == 0, result.exception
     found = json.loads(result.stdout)
-    assert list(found["sections"]) == ["machine", *report.SECTIONS[:-1]]
+    assert list(found["sections"]) == ["machine", *report.SECTIONS[:-3]]
+    assert "left out: A schema needs a real tokenizer" in result.stderr and "pass --schemas" in result.stderr
     assert "left out: The gpu section needs a CUDA GPU" in result.stderr
     assert {row["contender"] for row in found["sections"]["decode"]} == {"transformers", "fast", "memory"}
     assert "left out: needs a real checkpoint" in result.stderr

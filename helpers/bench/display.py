@@ -34,6 +34,11 @@ def show(report: dict[str, Any], console: Console | None = None) -> None:
                 median = f"{_number(row['median'])} {row['unit']}"
                 table.add_row(f"  {row['contender']}", median, spread, separator.join(notes))
         console.print(table)
+    if "schemas" in report:
+        for name, error in report["schemas"]["failed"].items():
+            console.print(f"The request for {name} failed. {error:.300}")
+        for name, found in report["schemas"]["not_valid"].items():
+            console.print(f"The reply for {name} is not valid. {found['objection']:.300}")
 
 
 def show_paired(report: dict[str, Any]) -> None:

@@ -65,3 +65,10 @@ def drafting_tasks(tokenizer: Any, length: int) -> dict[str, Any]:
     if not tokenizer.chat_template:
         return texts
     return {task: [{"role": "user", "content": text}] for task, text in texts.items()}
+
+
+def multiple_choice(tokenizer: Any, length: int) -> tuple[str, list[str]]:
+    """Return a prompt and four choices of three words. No two choices share a word, and no token spans a join."""
+    words = list(dict.fromkeys(corpus().split()))
+    choices = [" " + " ".join(words[start : start + 3]) for start in range(0, 12, 3)]
+    return prose(tokenizer, length).rstrip(), choices

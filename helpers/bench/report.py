@@ -5,7 +5,21 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from helpers.bench import batching, caching, contenders, decoding, drafting, families, formats, latency, machine, memory
+from helpers.bench import (
+    batching,
+    caching,
+    constraints,
+    contenders,
+    decoding,
+    drafting,
+    families,
+    formats,
+    latency,
+    machine,
+    memory,
+    schemas,
+    scoring,
+)
 from helpers.bench.bandwidth import MEMORY, bandwidth
 from helpers.bench.gpu import aims
 from helpers.bench.gpu import section as gpu_section
@@ -15,7 +29,10 @@ from helpers.bench.subject import Subject
 from helpers.bench.timing import Figure, progress, time_on
 from helpers.errors import UsageError
 
-SECTIONS = ("decode", "formats", "batch", "cache", "queue", "draft", "families", "memory", "latency", "gpu")
+SECTIONS = (
+    *("decode", "formats", "batch", "cache", "queue", "draft", "families", "memory", "latency"),
+    *("scoring", "constraints", "schemas", "gpu"),
+)
 SECONDS = {"s": 1, "µs": 1e-6}
 """The units of time."""
 
@@ -34,6 +51,8 @@ def run(subject: Subject, sections: Sequence[str], names: Sequence[str], draft_m
         "families": lambda: families.measure(subject),
         "memory": lambda: memory.measure(subject),
         "latency": lambda: latency.measure(subject),
+        "scoring": lambda: scoring.measure(subject),
+        "constraints": lambda: constraints.measure(subject),
     }
     time_on(subject.device)
     first_reading = Figure(MEMORY, "read", "GB/s", bandwidth(subject.device, subject.scaled(1024)))
@@ -45,6 +64,9 @@ def run(subject: Subject, sections: Sequence[str], names: Sequence[str], draft_m
             if section == "gpu":
                 workload = replace(Workload.fitting(subject.device), repeats=min(subject.repeats, MAX_REPEATS))
                 add_gpu_section(report, list(gpu_section.measure(workload)), workload)
+            elif section == "schemas":
+                outcomes = schemas.measure(subject)
+                report["sections"][section], report["schemas"] = compare(outcomes.figures()), asdict(outcomes)
             else:
                 report["sections"][section] = compare(list(measures[section]()), by_round=section == "formats")
         except UsageError as error:

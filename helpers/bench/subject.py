@@ -10,6 +10,7 @@ import torch
 from helpers.bench.random_models import RANDOM_MODELS, random_model, save_random_model, word_tokenizer
 from helpers.bench.timing import seconds
 from helpers.decoding.padding import left_pad
+from helpers.errors import UsageError
 from helpers.language_model import LanguageModel
 from helpers.loader import load
 from helpers.loading.devices import pick_dtype
@@ -29,6 +30,8 @@ class Subject:
     """A scale below 1 shortens the workloads."""
     long_context: int = 4000
     """The tokens of the formats section's long context. 0 leaves that workload out."""
+    schemas: Path | None = None
+    """The folder from which the schemas section draws."""
 
     def scaled(self, full_size: int) -> int:
         return max(2, round(full_size * self.scale))
@@ -60,6 +63,12 @@ class Subject:
         chosen = pick_dtype(dtype, self.device)
         model = random_model(sizes, self.device, chosen)
         return load(model, quant, dtype=chosen, fast=fast, tokenizer=word_tokenizer(sizes.vocab_size))
+
+    def load_with_end_tokens(self) -> LanguageModel:
+        """Load the fast decoder for constrained replies, which have to be able to end."""
+        if self.is_random:
+            raise UsageError("A schema needs a real tokenizer, which a random model lacks; pass --model a checkpoint.")
+        return load(self.model, device=self.device, fast=True)
 
 
 def ignore_eos(lm: LanguageModel) -> LanguageModel:

@@ -55,7 +55,10 @@ def bench(
     model: Annotated[str | None, typer.Option(help="A Hub name, a folder, or random:llama-3.1-8b.")] = None,
     only: Annotated[
         list[str] | None,
-        typer.Option(help="decode, formats, batch, cache, queue, draft, families, memory, latency or gpu. Repeatable."),
+        typer.Option(
+            help="decode, formats, batch, cache, queue, draft, families, memory, latency, scoring, constraints, "
+            "schemas or gpu. Repeatable."
+        ),
     ] = None,
     contender: Annotated[
         list[str] | None, typer.Option(help="Who takes part in decode and formats. Repeatable.")
@@ -75,6 +78,10 @@ def bench(
     against: Annotated[
         Path | None, typer.Option(help="Another checkout of decodelab, to compare this one's speed with.")
     ] = None,
+    schemas: Annotated[
+        Path | None,
+        typer.Option(help="A folder of JSON Schema files, for the schemas section.", exists=True, file_okay=False),
+    ] = None,
 ) -> None:
     """Measure this machine's limits, and every backend beside its peers. All of it takes over half an hour."""
     from helpers.bench import display, report
@@ -85,13 +92,15 @@ def bench(
 
     if plot and against:
         raise helpers.UsageError("--plot draws one checkout's speeds; leave out --plot or --against.")
+    if schemas and (against or (only and "schemas" not in only)):
+        raise helpers.UsageError("--schemas is for the schemas section; run it with --only schemas, and no --against.")
     if plot and ((only and "decode" not in only) or not plot.parent.is_dir()):
         raise helpers.UsageError("--plot draws the decode section; run that, and name a file in a folder that exists.")
     with TemporaryDirectory(prefix="decodelab-bench-") as scratch:
         work_dir = keep or Path(scratch)
         work_dir.mkdir(parents=True, exist_ok=True)
         scale = 0.125 if quick else 1.0
-        subject = Subject(model or course_model(), pick_device(device), repeats, work_dir, scale, context)
+        subject = Subject(model or course_model(), pick_device(device), repeats, work_dir, scale, context, schemas)
         if against:
             results = comparison.run(subject, against, only or [], contender or [], draft)
         else:
