@@ -1,11 +1,13 @@
 """`decodelab generate`, which is also `torchrun ... -m decodelab generate`."""
 
+import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from helpers.cli import options
+from helpers.errors import UsageError
 from helpers.jobs.launcher import Rank, end_with_launcher
 
 app = typer.Typer()
@@ -13,8 +15,10 @@ app = typer.Typer()
 
 @app.command()
 def generate(
-    file: Annotated[Path, typer.Argument(help='JSON Lines: on each line "prompt" or "messages", and perhaps "id".')],
-    out: Annotated[Path, typer.Option(help="Where the answers go, one line for each row, in order.")],
+    file: Annotated[
+        Path, typer.Argument(help='JSON Lines, CSV or Parquet with "prompt" or "messages", or an OpenAI batch file.')
+    ],
+    out: Annotated[Path, typer.Option(help="Where the answers go: a line of JSON for each row, in order.")],
     model: options.Model = None,
     revision: options.Revision = None,
     tokenizer: options.Tokenizer = None,
@@ -33,6 +37,18 @@ def generate(
     stop: options.Stop = None,
     stop_ids: options.StopIds = None,
     seed: options.Seed = None,
+    schema: Annotated[Path | None, typer.Option(help="A file with the JSON Schema that each reply follows.")] = None,
+    regex: Annotated[str | None, typer.Option(help="A regular expression that each reply matches.")] = None,
+    choice: Annotated[list[str] | None, typer.Option(help="A reply that is allowed. Repeat it for each one.")] = None,
+    tools: Annotated[Path | None, typer.Option(help="A file with a JSON list of tools that may be called.")] = None,
+    template_args: Annotated[str | None, typer.Option(help="A JSON object of variables for the template.")] = None,
+    logprobs: Annotated[
+        int | None, typer.Option(help="Give each token's logprob, and those of this many best tokens.", min=0)
+    ] = None,
+    as_data: Annotated[
+        list[str] | None,
+        typer.Option(help="A field, such as choices, that is not a row's setting; or all. May be repeated."),
+    ] = None,
     batch_size: Annotated[int | None, typer.Option(help="How many rows each process runs at once.", min=1)] = None,
     draft: Annotated[str | None, typer.Option(help="lookup, or a smaller model with the same vocabulary.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Discard the output, and start again.")] = False,
@@ -61,6 +77,13 @@ def generate(
         stop=stop or [],
         stop_ids=stop_ids or [],
         seed=seed,
+        logprobs=logprobs,
+        tools=_read_json("--tools", tools, list),
+        template_args=_read_json("--template-args", template_args, dict),
+        schema=_read_json("--schema", schema, dict),
+        regex=regex,
+        choices=choice or None,
+        as_data=as_data or None,
     )
     summary = run_job(file, out, settings, device, batch_size, overwrite)
     if summary is None:
@@ -72,3 +95,17 @@ def generate(
             f'{summary.failed:,} could not be answered: each has an "error", and its "line" in {file}.', err=True
         )
         raise typer.Exit(1)
+
+
+def _read_json(flag: str, source: Path | str | None, kind: type) -> Any:
+    """Parse a flag's text, or the file that it names."""
+    if source is None:
+        return None
+    cure = f"pass {'a file with ' if isinstance(source, Path) else ''}a JSON {'list' if kind is list else 'object'}"
+    try:
+        value = json.loads(source.read_bytes() if isinstance(source, Path) else source)
+    except (OSError, ValueError, RecursionError) as error:
+        raise UsageError(f"{flag} {source!s:.200} can't be read ({error}); {cure}.") from None
+    if not isinstance(value, kind):
+        raise UsageError(f"{flag} holds {value!r:.60}; {cure}.")
+    return value

@@ -7,9 +7,9 @@ import torch
 
 from helpers.completion import Reply
 from helpers.errors import UsageError
-from helpers.jobs.rows import Answer, Row, answered, failed
-from helpers.options import Options
-from helpers.text_engine import TextEngine
+from helpers.jobs.output import Output
+from helpers.jobs.rows import Answer, Row
+from helpers.jobs.tasks import Task, TaskReader
 
 Record = Callable[[Answer], None]
 TOO_BIG = "the row ran out of GPU memory even alone; shorten it, lower --max-new-tokens, or quantize the model."
@@ -17,14 +17,13 @@ TOO_BIG = "the row ran out of GPU memory even alone; shorten it, lower --max-new
 
 @dataclass
 class Answerer:
-    options: Options
-    max_new_tokens: int
-    seed: int | None
+    tasks: TaskReader
+    output: Output
     batch_size: int
 
     def answer(self, chunks: Iterator[list[Row]], record: Record) -> None:
         """Record one answer for each row, as it finishes. The next chunk is taken only when the batch has room."""
-        engine = TextEngine(self.options.backend, self.options.template.tokenizer, self.batch_size)
+        engine = self.tasks.lm.engine(self.batch_size)
         rows: dict[Reply, Row] = {}
         while True:
             while engine.num_requests < self.batch_size and (chunk := next(chunks, None)) is not None:
@@ -37,26 +36,33 @@ class Answerer:
                 return
             for update in engine.step():
                 if update.request.finish_reason:
-                    record(_answer(rows.pop(update.request), update.request))
+                    record(self._finish(rows.pop(update.request), update.request))
 
     def _start(self, chunk: list[Row], record: Record) -> dict[Reply, Row]:
+        """Return the replies to generate. A row that is bad, or is only scored, gets its answer at once."""
         started = {}
         for row in chunk:
             try:
-                started[self._reply_to(row)] = row
+                task = self.tasks.read(row)
+                if task.continuations is None:
+                    started[self._reply_to(row, task)] = row
+                    continue
+                answer = self.output.scored(row, self.tasks.score(task))
             except (ValueError, TypeError) as error:  # A UsageError, or a template that can't render this row.
-                record(failed(row, str(error)))
+                answer = self.output.failed(row, str(error))
+            except torch.OutOfMemoryError:
+                answer = self.output.failed(row, TOO_BIG)
+            record(answer)
         return started
 
-    def _reply_to(self, row: Row) -> Reply:
-        return self.options.start(row.prompt(), self.max_new_tokens, self.seed, lambda _: row.copies_before)
+    def _reply_to(self, row: Row, task: Task) -> Reply:
+        options = self.tasks.options(task.keywords)
+        return options.start(task.prompt, task.max_new_tokens, task.seed, lambda _: row.copies_before)
 
-
-def _answer(row: Row, reply: Reply) -> Answer:
-    """Any other error is raised, and stops the job: it would probably strike every row, and a rerun may succeed."""
-    if isinstance(reply.error, torch.OutOfMemoryError):
-        return failed(row, TOO_BIG)
-    if isinstance(reply.error, UsageError):
-        return failed(row, str(reply.error))
-    completion = reply.completion()
-    return answered(row, completion.text, completion.finish_reason)
+    def _finish(self, row: Row, reply: Reply) -> Answer:
+        """Any other error is raised, and stops the job: it would probably strike every row, and a rerun may succeed."""
+        if isinstance(reply.error, torch.OutOfMemoryError):
+            return self.output.failed(row, TOO_BIG)
+        if isinstance(reply.error, UsageError):
+            return self.output.failed(row, str(reply.error))
+        return self.output.answered(row, reply.completion())

@@ -2,6 +2,7 @@
 
 import shutil
 import sqlite3
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -17,12 +18,15 @@ from helpers.errors import UsageError
 from helpers.jobs import team
 from helpers.jobs.answering import Answerer, Record
 from helpers.jobs.launcher import Rank
+from helpers.jobs.notices import notices
+from helpers.jobs.output import Output
 from helpers.jobs.progress import Progress, open_progress, progress_path, refuse_other_output
-from helpers.jobs.rows import Answer, read_rows, survey
+from helpers.jobs.reading.input_file import InputFile
+from helpers.jobs.rows import Answer
 from helpers.jobs.settings import Settings
+from helpers.jobs.tasks import TaskReader
 from helpers.jobs.work_queue import WorkQueue, count_copies
 from helpers.loading.devices import pick_device
-from helpers.options import Options
 
 
 @dataclass(frozen=True)
@@ -42,38 +46,42 @@ def run_job(
     device = team.own_device(rank, device)
     with team.joined(rank, pick_device(device)), ExitStack() as files:
         if rank.index == 0:  # Check the files first, since loading a model is slow.
-            prompts = files.enter_context(_private_copy(source, out, overwrite))
-            count, digest = survey(prompts, str(source))
-        options = settings.load(device)
+            copy = files.enter_context(_private_copy(source, out, overwrite))
+            prompts = InputFile(copy, str(source), {"id", "prompt", "messages", *settings.row_settings})
+        tasks = TaskReader(settings, device)
         described = _same_everywhere(rank, settings.describe(device))
-        answerer = Answerer(options, settings.max_new_tokens, settings.seed, batch_size)
+        output = Output(tasks.lm.tokenizer, settings.model, tasks.optional_fields())
+        answerer = Answerer(tasks, output, batch_size)
         if rank.index != 0:
             team.follow(answerer)
             return None
 
         if overwrite and out.exists():
-            _require_usable_row(prompts, options, out)
-        described["input"] = f"{count} rows with hash {digest[:16]}"
+            _require_usable_row(prompts, tasks, out)
+        described["input"] = f"{prompts.count} rows with hash {prompts.digest[:16]}"
         progress = files.enter_context(open_progress(out, described, overwrite))
-        kept = progress.done
-        rows = read_rows(prompts)
-        if settings.seed is not None and not settings.sampling.greedy:
-            rows = count_copies(rows, options)  # Finished rows count as copies too.
+        kept, is_format_1 = progress.done, progress.format == 1
+        for notice in notices(prompts, out, settings, output, is_format_1):
+            print(notice, file=sys.stderr)
+        rows = prompts.rows(is_format_1)
+        may_sample = not settings.sampling.greedy or "temperature" in prompts.fields or prompts.has_requests
+        if settings.seed is not None and may_sample:
+            rows = count_copies(rows, tasks)  # Finished rows count as copies too.
         unanswered = (row for row in rows if not progress.has(row.index))
-        queue = WorkQueue(unanswered, count - kept, rank.world_size, batch_size)
-        with _recording(progress, count) as record:
+        queue = WorkQueue(unanswered, prompts.count - kept, rank.world_size, batch_size)
+        with _recording(progress, prompts.count) as record:
             team.lead(rank, answerer, queue.take, record)
-        return Summary(count, kept, progress.failed)
+        return Summary(prompts.count, kept, progress.failed)
 
 
 @contextmanager
-def _private_copy(source: Path, out: Path, overwrite: bool) -> Iterator[IO[str]]:
+def _private_copy(source: Path, out: Path, overwrite: bool) -> Iterator[IO[bytes]]:
     """Read the input once, into a nameless file beside the output: it may be a pipe, or be edited during the job.
 
     While the copy is open, an error from any of the job's files becomes a UsageError.
     """
     if not source.exists() or source.is_dir():
-        raise UsageError(f"{source} is not a file; pass a JSON Lines file of prompts.")
+        raise UsageError(f"{source} is not a file; pass a file of prompts: JSON Lines, CSV or Parquet.")
     if any(path.exists() and path.samefile(source) for path in (out, progress_path(out))):
         raise UsageError(f"The job would write over its input, {source}; pass another --out.")
     if out.exists() and not out.is_file():
@@ -85,12 +93,9 @@ def _private_copy(source: Path, out: Path, overwrite: bool) -> Iterator[IO[str]]
             if path.exists():
                 path.open("r+b").close()  # Fails on a read-only file, and changes nothing.
         out.parent.mkdir(parents=True, exist_ok=True)
-        with (
-            source.open(encoding="utf-8", errors="surrogateescape") as original,
-            TemporaryFile("w+", encoding="utf-8", errors="surrogateescape", dir=out.parent) as copy,
-        ):
+        with source.open("rb") as original, TemporaryFile(dir=out.parent) as copy:
             shutil.copyfileobj(original, copy)
-            copy.seek(0)
+            copy.flush()
             yield copy
     except (OSError, sqlite3.DatabaseError) as error:
         raise UsageError(
@@ -98,16 +103,15 @@ def _private_copy(source: Path, out: Path, overwrite: bool) -> Iterator[IO[str]]
         ) from error
 
 
-def _require_usable_row(prompts: IO[str], options: Options, out: Path) -> None:
+def _require_usable_row(prompts: InputFile, tasks: TaskReader, out: Path) -> None:
     """Don't replace an earlier job's answers with nothing but errors, as a wrong --template would."""
     first_failure = ""
-    for row in read_rows(prompts):
+    for row in prompts.rows():
         try:
-            options.encode(row.prompt())
+            tasks.check(tasks.read(row))
         except (ValueError, TypeError) as error:
             first_failure = first_failure or f"Line {row.line}: {error}"
         else:
-            prompts.seek(0)
             return
     raise UsageError(f"No row can be answered, so {out} was not overwritten. {first_failure}")
 

@@ -16,7 +16,8 @@ from helpers.errors import UsageError
 from helpers.jobs.rows import Answer
 
 APPLICATION_ID = int.from_bytes(b"dlab")
-FORMAT = 1
+FORMAT = 2
+"""Format 1 has the same tables. Its jobs read no settings from their rows, and its answers have fewer fields."""
 SCHEMA = f"""
     BEGIN;
     CREATE TABLE settings (name TEXT PRIMARY KEY, json TEXT NOT NULL);
@@ -46,6 +47,7 @@ class Progress:
         self._database, self._out, self._written = database, out, written
         self._lock = Lock()
         self.done, self.failed = database.execute("SELECT count(*), coalesce(sum(failed), 0) FROM answers").fetchone()
+        (self.format,) = database.execute("PRAGMA user_version").fetchone()
         self._write_ready()
 
     def has(self, index: int) -> bool:
@@ -114,6 +116,7 @@ def _agree_on(settings: dict[str, Any], database: sqlite3.Connection, out: Path)
     """
     now = {name: json.dumps(value) for name, value in settings.items() if value is not None}
     if not database.execute("SELECT 1 FROM answers").fetchone():
+        database.execute(f"PRAGMA user_version = {FORMAT}")
         database.execute("DELETE FROM settings")
         database.executemany("INSERT INTO settings VALUES (?, ?)", now.items())
     then = dict(database.execute("SELECT name, json FROM settings"))

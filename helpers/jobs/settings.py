@@ -5,14 +5,17 @@ from functools import partial
 from typing import Any
 
 from helpers.decoding.sampling import Sampling
+from helpers.errors import UsageError
 from helpers.jobs.fingerprints import fingerprint, tokenizer_fingerprint
+from helpers.language_model import LanguageModel
 from helpers.loader import load
 from helpers.loading.adapters import is_adapter
 from helpers.loading.checkpoint import Checkpoint
 from helpers.loading.devices import dtype_name, pick_device, pick_dtype, pick_fast_device
 from helpers.loading.names import as_name
-from helpers.options import Options
-from helpers.text.templates import Template
+from helpers.openai_format.requests import OPTION_FIELDS
+
+ROW_SETTINGS = (*OPTION_FIELDS, "continuations")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,16 +36,40 @@ class Settings:
     stop: list[str]
     stop_ids: list[int]
     seed: int | None
+    logprobs: int | None = None
+    tools: list[Any] | None = None
+    template_args: dict[str, Any] | None = None
+    schema: Any = None
+    regex: str | None = None
+    choices: list[str] | None = None
+    as_data: list[str] | None = None
+    """The fields that are not read as a row's settings, or "all"."""
 
-    def load(self, device: str | None) -> Options:
-        """Load the model, and return the options of its requests."""
+    def __post_init__(self) -> None:
+        if unknown := set(self.as_data or []) - {"all", *ROW_SETTINGS}:
+            raise UsageError(
+                f"--as-data names {min(unknown)}, which is never read as a setting; "
+                f"pass all, or one of {', '.join(ROW_SETTINGS)}."
+            )
+
+    @property
+    def row_settings(self) -> list[str]:
+        """The fields of a row that are read as its settings."""
+        return [name for name in ROW_SETTINGS if not {name, "all"} & set(self.as_data or [])]
+
+    def keywords(self) -> dict[str, Any]:
+        """The keyword arguments of `Options`, for a row with no settings of its own."""
+        names = ("stop", "stop_ids", "logprobs", "tools", "template_args", "schema", "regex", "choices")
+        return asdict(self.sampling) | {name: getattr(self, name) for name in names}
+
+    def load(self, device: str | None) -> tuple[LanguageModel, Any]:
+        """Return the model, and the `draft` option."""
         load_model = partial(load, device=device, dtype=self.dtype, fast=self.fast, tokenizer=self.tokenizer)
         lm = load_model(self.model, self.quant, self.adapter, revision=self.revision)
         draft: Any = self.draft
         if draft not in (None, "lookup"):
             draft = load_model(draft)
-        template = Template(lm.tokenizer, self.template)
-        return Options(lm.backend, template, self.stop, self.stop_ids, draft, **asdict(self.sampling))
+        return lm, draft
 
     def describe(self, device: str | None) -> dict[str, Any]:
         """Name models by their contents, and resolve the defaults. These names are stored with the job."""
@@ -59,6 +86,7 @@ class Settings:
             "dtype": dtype_name(pick_dtype(self.dtype, chosen)),
             "stop": sorted(set(self.stop)),
             "stop_ids": sorted(set(self.stop_ids)),
+            "as_data": self.as_data and sorted(set(self.as_data)),
         }
         return described | self._base()
 

@@ -8,7 +8,7 @@ import torch
 from helpers import UsageError
 from helpers.backends.fast.backend import FastBackend
 from helpers.backends.hf.backend import TransformersBackend
-from helpers.jobs import rows as rows_module
+from helpers.jobs.reading import json_lines
 from tests.jobs.support import as_rows, expected_rows, read_rows, write_rows
 from tests.support import solo_generate, tiny_lm, user
 
@@ -96,7 +96,7 @@ def test_other_fields_are_passed_through(generate, lm, source, out):
 
 
 def test_bad_rows_get_errors_and_the_rest_go_on(generate, lm, source, out, monkeypatch):
-    monkeypatch.setattr(rows_module, "LONGEST_LINE", 5000)
+    monkeypatch.setattr(json_lines, "LONGEST_LINE", 5000)
     bad = {
         b'{"prompt": "Hi"': "not JSON",
         b"[" * 4000: "not JSON",
