@@ -41,7 +41,7 @@ def generate(
     regex: Annotated[str | None, typer.Option(help="A regular expression that each reply matches.")] = None,
     choice: Annotated[list[str] | None, typer.Option(help="A reply that is allowed. Repeat it for each one.")] = None,
     tools: Annotated[Path | None, typer.Option(help="A file with a JSON list of tools that may be called.")] = None,
-    template_args: Annotated[str | None, typer.Option(help="A JSON object of variables for the template.")] = None,
+    template_args: options.TemplateArgs = None,
     logprobs: Annotated[
         int | None, typer.Option(help="Give each token's logprob, and those of this many best tokens.", min=0)
     ] = None,
@@ -79,7 +79,7 @@ def generate(
         seed=seed,
         logprobs=logprobs,
         tools=_read_json("--tools", tools, list),
-        template_args=_read_json("--template-args", template_args, dict),
+        template_args=options.template_variables(template_args),
         schema=_read_json("--schema", schema, dict),
         regex=regex,
         choices=choice or None,
@@ -97,15 +97,14 @@ def generate(
         raise typer.Exit(1)
 
 
-def _read_json(flag: str, source: Path | str | None, kind: type) -> Any:
-    """Parse a flag's text, or the file that it names."""
-    if source is None:
+def _read_json(flag: str, path: Path | None, kind: type) -> Any:
+    if path is None:
         return None
-    cure = f"pass {'a file with ' if isinstance(source, Path) else ''}a JSON {'list' if kind is list else 'object'}"
+    cure = f"pass a file with a JSON {'list' if kind is list else 'object'}"
     try:
-        value = json.loads(source.read_bytes() if isinstance(source, Path) else source)
+        value = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
-        raise UsageError(f"{flag} {source!s:.200} can't be read ({error}); {cure}.") from None
+        raise UsageError(f"{flag} {path!s:.200} can't be read ({error}); {cure}.") from None
     if not isinstance(value, kind):
-        raise UsageError(f"{flag} holds {value!r:.60}; {cure}.")
+        raise UsageError(f"{flag} {path} holds {value!r:.60}; {cure}.")
     return value

@@ -9,7 +9,7 @@ from helpers.completion import Reply
 from helpers.errors import UsageError
 from helpers.jobs.output import Output
 from helpers.jobs.rows import Answer, Row
-from helpers.jobs.tasks import Task, TaskReader
+from helpers.jobs.tasks import TaskReader
 
 Record = Callable[[Answer], None]
 TOO_BIG = "the row ran out of GPU memory even alone; shorten it, lower --max-new-tokens, or quantize the model."
@@ -45,7 +45,7 @@ class Answerer:
             try:
                 task = self.tasks.read(row)
                 if task.continuations is None:
-                    started[self._reply_to(row, task)] = row
+                    started[self.tasks.start(task, row.copies_before)] = row
                     continue
                 answer = self.output.scored(row, self.tasks.score(task))
             except (ValueError, TypeError) as error:  # A UsageError, or a template that can't render this row.
@@ -54,10 +54,6 @@ class Answerer:
                 answer = self.output.failed(row, TOO_BIG)
             record(answer)
         return started
-
-    def _reply_to(self, row: Row, task: Task) -> Reply:
-        options = self.tasks.options(task.keywords)
-        return options.start(task.prompt, task.max_new_tokens, task.seed, lambda _: row.copies_before)
 
     def _finish(self, row: Row, reply: Reply) -> Answer:
         """Any other error is raised, and stops the job: it would probably strike every row, and a rerun may succeed."""

@@ -108,7 +108,11 @@ def _require_usable_row(prompts: InputFile, tasks: TaskReader, out: Path) -> Non
     first_failure = ""
     for row in prompts.rows():
         try:
-            tasks.check(tasks.read(row))
+            task = tasks.read(row)
+            if task.continuations is None:
+                tasks.start(task)
+            else:
+                tasks.score(task)
         except (ValueError, TypeError) as error:
             first_failure = first_failure or f"Line {row.line}: {error}"
         else:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from helpers.completion import Reply
 from helpers.errors import UsageError
 from helpers.jobs.cells import read_cell
 from helpers.jobs.rows import EXAMPLE, Row
@@ -13,6 +14,7 @@ from helpers.jobs.settings import Settings
 from helpers.openai_format.requests import CONSTRAINTS, is_chat, read_body, read_options
 from helpers.options import Options
 from helpers.scoring import Score, score
+from helpers.text.formats import call_syntax, reasoning_syntax
 from helpers.text.templates import Template
 
 KEPT_OPTIONS = 64
@@ -27,6 +29,8 @@ class Task:
     has_own_seed: bool
     keywords: dict[str, Any]
     """The keyword arguments of `Options`."""
+    raw: bool = False
+    """In format 1, a last message from the assistant is followed by a new turn, and the reply is not parsed."""
     continuations: Any = None
     """If the row has these, they are scored and nothing is generated."""
 
@@ -37,38 +41,28 @@ class TaskReader:
     def __init__(self, settings: Settings, device: str | None) -> None:
         self.settings = settings
         self.lm, self._draft = settings.load(device)
-        self._template = Template(self.lm.tokenizer, settings.template)
-        self._cached_options = lru_cache(KEPT_OPTIONS)(self._make_options)
-        self.options(settings.keywords())
+        self._templates = {raw: Template(self.lm.tokenizer, settings.template, raw) for raw in (False, True)}
+        self._options = lru_cache(KEPT_OPTIONS)(self._make_options)
+        self._options(json.dumps(settings.keywords()), False)
 
     def read(self, row: Row) -> Task:
         if row.unreadable:
             raise UsageError(row.unreadable)
-        continuations = None
+        continuations, raw = None, row.style == "format 1"
         if row.style == "openai":
             prompt, own = read_body(row.fields.get("body"), is_chat(row.fields.get("url")))
         else:
             prompt = _prompt(_values(row, ["prompt", "messages"]))
-            fields = _values(row, [] if row.style == "format 1" else self.settings.row_settings)
+            fields = _values(row, [] if raw else self.settings.row_settings)
             own, continuations = read_options(fields), fields.get("continuations")
         keywords = _overlay(self.settings.keywords(), own)
         max_new_tokens = keywords.pop("max_new_tokens", self.settings.max_new_tokens)
         seed = keywords.pop("seed", self.settings.seed)
-        return Task(prompt, max_new_tokens, seed, "seed" in own, keywords, continuations)
+        return Task(prompt, max_new_tokens, seed, "seed" in own, keywords, raw, continuations)
 
-    def options(self, keywords: dict[str, Any]) -> Options:
-        return self._cached_options(json.dumps(keywords))
-
-    def check(self, task: Task) -> None:
-        """Raise the error that the task would get, without running the model if it generates."""
-        if task.continuations is None:
-            self.options(task.keywords).start(task.prompt, task.max_new_tokens, task.seed)
-        else:
-            self.score(task)
-
-    def optional_fields(self) -> frozenset[str]:
-        """The fields that some answers of this job may have, and others not."""
-        return frozenset({"reasoning", "tool_calls"} | {"logprobs"} & set(self.settings.row_settings))
+    def start(self, task: Task, copies_before: int = 0) -> Reply:
+        options = self._options(json.dumps(task.keywords), task.raw)
+        return options.start(task.prompt, task.max_new_tokens, task.seed, lambda _: copies_before)
 
     def encode(self, task: Task) -> list[int]:
         return self._prompt_options(task).encode(task.prompt)
@@ -80,10 +74,22 @@ class TaskReader:
 
     def _prompt_options(self, task: Task) -> Options:
         """Only the options that shape the prompt, so that no constraint is compiled."""
-        return self.options({name: task.keywords[name] for name in ("tools", "template_args")})
+        keywords = {name: task.keywords[name] for name in ("tools", "template_args")}
+        return self._options(json.dumps(keywords), task.raw)
 
-    def _make_options(self, keywords: str) -> Options:
-        return Options(self.lm.backend, self._template, draft=self._draft, **json.loads(keywords))
+    def _make_options(self, keywords: str, raw: bool) -> Options:
+        return Options(self.lm.backend, self._templates[raw], draft=self._draft, **json.loads(keywords))
+
+    def optional_fields(self) -> frozenset[str]:
+        """The fields that some answers of this job may have, and others not."""
+        tokenizer, row_settings = self.lm.tokenizer, self.settings.row_settings
+        jinja = self._templates[False].renderer.jinja
+        possible = {
+            "reasoning": reasoning_syntax(tokenizer, jinja, tokenizer.get_added_vocab()),
+            "tool_calls": call_syntax(tokenizer, jinja),
+            "logprobs": "logprobs" in row_settings,
+        }
+        return frozenset(name for name, is_possible in possible.items() if is_possible)
 
 
 def _values(row: Row, names: list[str]) -> dict[str, Any]:

@@ -158,3 +158,35 @@ def test_samples_depend_on_neither_the_batch_size_nor_an_interruption(generate, 
     assert generate(seed=0, batch_size=9, overwrite=True).exit_code != 0
     assert "4 of them" in generate(seed=0, batch_size=2).output
     assert texts(out) == expected
+
+
+TEMPLATE = (
+    "{# <tool_call> #}{{ tools | tojson if tools }}{{ mood }}{{ style }}"
+    "{% for message in messages %}{{ message.content }}{% endfor %}{{ '<think>' if thinks }}"
+)
+
+
+def test_tools_and_template_arguments_reach_the_template(generate, lm, source, out, tmp_path):
+    add, subtract = ([{"type": "function", "function": {"name": name}}] for name in ("add", "subtract"))
+    (tmp_path / "tools.json").write_text(json.dumps(add))
+    job = {"tools": add, "template_args": {"mood": "Glad", "style": "Brief"}}
+    cases = [
+        ({}, {}),
+        ({"tools": subtract}, {"tools": subtract}),
+        ({"tools": []}, {"tools": None}),
+        ({"template_args": {"mood": "Sad"}}, {"template_args": {"mood": "Sad", "style": "Brief"}}),
+        ({"chat_template_kwargs": {"thinks": True}}, {"template_args": job["template_args"] | {"thinks": True}}),
+    ]
+    write_rows(source, [{"messages": [user("Hi")], **fields} for fields, _ in cases])
+    generate(template=TEMPLATE, tools=tmp_path / "tools.json", template_args=json.dumps(job["template_args"]))
+    expected = [lm.generate([[user("Hi")]], 4, template=TEMPLATE, **job | own)[0] for _, own in cases]
+    assert [(row["text"], row.get("reasoning")) for row in read_rows(out)] == [(c.text, c.reasoning) for c in expected]
+    assert len(set(texts(out))) == 5 and ["reasoning" in row for row in read_rows(out)] == [False] * 4 + [True]
+
+
+def test_a_column_called_reasoning_is_renamed_only_for_a_model_that_reasons(generate, source, out):
+    write_rows(source, [{"prompt": "Hi", "reasoning": "gold"}])
+    generate()
+    assert read_rows(out)[0]["reasoning"] == "gold"
+    assert "written as input_reasoning" in generate(template=TEMPLATE, overwrite=True).output
+    assert "reasoning" not in read_rows(out)[0]

@@ -184,6 +184,7 @@ def test_each_format_gives_the_same_answers_through_a_pipe(generate, lm, source,
     assert [(row["id"], row["text"]) for row in read_rows(out)] == [("007", first.text), ("008", second.text)]
 
 
+@pytest.mark.slow
 def test_only_parquet_imports_pyarrow():
     code = "import sys, helpers.jobs.reading.input_file; sys.exit('pyarrow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
