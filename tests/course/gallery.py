@@ -38,6 +38,7 @@ from helpers.course.widgets import (
     plots,
     qlora,
     quantized_loading,
+    scoring,
     speculative_decoding,
     speed_limit,
     your_engine,
@@ -280,6 +281,10 @@ SCENES = [
     ),
     Scene(decoding_kernels.softmax_explorer),
     Scene(decoding_kernels.tile_explorer, lambda: (reference("16_decoding_kernels", "paged_attention"),)),
+    Scene(scoring.surprises, lambda: (tokenizer(), encode(BREAKFAST)[:4], [-12.5, -0.01, -3.0])),
+    Scene(scoring.winner_explorer),
+    Scene(scoring.verdicts, lambda: ({"w4, 200 questions": ((-0.13, -0.01), "can't tell")}, 0.02, "change (nats)")),
+    Scene(scoring.gate_explorer, lambda: (reference("17_scoring", "paired_interval"), reference("17_scoring", "gate"))),
     Scene(
         plots.lines, lambda: ([1, 2, 4], {"your loop": [20, 35, 60]}, "batch size (rows)", "tokens a second", "Speed")
     ),
