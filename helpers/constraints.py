@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from llguidance import LLMatcher
 from torch import Tensor
 
 from helpers.axes import Bool
@@ -27,8 +28,8 @@ class GrammarMask:
     """Follows one reply. Its matcher moves back as well as forward, so a draft can be tried and then dropped."""
 
     def __init__(self, grammar: Grammar, preamble: Preamble, end_ids: frozenset[int]) -> None:
-        self._grammar, self._end_ids = grammar, end_ids
-        self._matcher = grammar.matcher(preamble)
+        self._grammar, self._preamble, self._end_ids = grammar, preamble, end_ids
+        self._matcher: LLMatcher | None = None  # It is made at the first token, so a waiting request takes no memory.
         self._consumed: list[int] = []
 
     def allowed(self, reply: Sequence[int]) -> Bool[Tensor, " vocab"]:
@@ -37,18 +38,22 @@ class GrammarMask:
         A draft may break the grammar, or run past an end token. The mask is then that of the last valid position,
         and does no harm, because the draft is cut there.
         """
-        self._move_to(list(reply))
-        bias = self._matcher.compute_logit_bias()  # A byte for each token, which is 0 if the token is ruled out.
-        if self._matcher.is_error():
-            raise self._grammar.refusal(self._matcher)
+        matcher, self._matcher = self._matcher, None  # After Ctrl-C in this call, the next call starts afresh.
+        if matcher is None:
+            matcher, self._consumed = self._grammar.matcher(self._preamble), []
+        self._move(matcher, list(reply))
+        self._matcher = matcher
+        bias = matcher.compute_logit_bias()  # A byte for each token, which is 0 if the token is ruled out.
+        if matcher.is_error():
+            raise self._grammar.refusal(matcher)
         return torch.frombuffer(bytearray(bias), dtype=torch.uint8).bool()
 
-    def _move_to(self, reply: list[int]) -> None:
+    def _move(self, matcher: LLMatcher, reply: list[int]) -> None:
         if reply[: len(self._consumed)] != self._consumed:
             num_shared = shared_length(self._consumed, reply)
-            self._matcher.rollback(len(self._consumed) - num_shared)
+            matcher.rollback(len(self._consumed) - num_shared)
             del self._consumed[num_shared:]
         for token in reply[len(self._consumed) :]:
-            if token in self._end_ids or not self._matcher.try_consume_tokens([token]):
+            if token in self._end_ids or not matcher.try_consume_tokens([token]):
                 break
             self._consumed.append(token)

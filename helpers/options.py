@@ -25,18 +25,8 @@ if TYPE_CHECKING:
 DEFAULT_MAX_NEW_TOKENS = 256
 MAX_LOGPROBS = 1000
 SAMPLING_OPTIONS = [option.name for option in fields(Sampling)]
-OTHER_OPTIONS = [
-    "stop",
-    "stop_ids",
-    "seed",
-    "draft",
-    "logprobs",
-    "tools",
-    "template_args",
-    "schema",
-    "regex",
-    "choices",
-]
+OTHER_OPTIONS = ["stop", "stop_ids", "seed", "draft", "logprobs", "tools", "template_args"]
+CONSTRAINTS = ["schema", "regex", "choices"]
 
 
 class Options:
@@ -156,7 +146,7 @@ def _check_logprobs(logprobs: int | None) -> int | None:
 
 
 def _refuse_unknown_options(names: Iterable[str]) -> None:
-    known = ["max_new_tokens", *SAMPLING_OPTIONS, *OTHER_OPTIONS]
+    known = ["max_new_tokens", *SAMPLING_OPTIONS, *OTHER_OPTIONS, *CONSTRAINTS]
     for name in names:
         if name not in SAMPLING_OPTIONS:
             guesses = get_close_matches(name, known, n=1, cutoff=0.75)

@@ -121,6 +121,7 @@ class Engine:
         return [Output(request, [])]
 
     def _forget(self, request: Request) -> None:
+        request.token_mask = None  # A grammar's parser can take megabytes, and the caller may keep the request.
         self.sampler.forget(request)
         self._speculators.pop(request, None)
 

@@ -220,6 +220,11 @@ def test_a_package_matches_transformers(tmp_path, monkeypatch, device, native):
     with pytest.raises(helpers.UsageError, match="1024"):
         backend.forward(backend.new_cache(), {0: [1] * 1025})
 
+    continuations = [[3], [4, 5], [6, 7, 8], random_tokens(300)]
+    expected = helpers.LanguageModel(model, lm.tokenizer).score(random_tokens(20), continuations)
+    for score, due in zip(lm.score(random_tokens(20), continuations), expected, strict=True):
+        assert score.logprobs == pytest.approx(due.logprobs, abs=5e-3)
+
     ids, mask = left_pad([[3], random_tokens(20)], 0)
     options = {"max_new_tokens": 10, "pad_token_id": 0}
     driven = lm.as_transformers().generate(ids.to(device), attention_mask=mask.to(device), **options)
