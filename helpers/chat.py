@@ -10,7 +10,7 @@ from helpers.decoding.backend import Backend
 from helpers.decoding.speculative import Drafter
 from helpers.errors import UsageError, require_count
 from helpers.options import DEFAULT_MAX_NEW_TOKENS, Options, make_drafter
-from helpers.text.messages import SYSTEM_ROLES, Message, check_messages, standard_messages
+from helpers.text.messages import SYSTEM_ROLES, Message, check_messages
 from helpers.text.templates import Template
 from helpers.text.tools import standard_calls
 from helpers.text.window import Window
@@ -113,7 +113,7 @@ class Chat:
     def _write(self, question: list[dict[str, str]], reply: Reply) -> Generator[Piece, None, None]:
         key = self._template.renderer.reasoning_key
         is_continued = not question and self.messages[-1]["role"] == "assistant"
-        answer = standard_messages(self.messages[-1:], key)[0] if is_continued else {"role": "assistant"}
+        answer = self._template.format.resume(self.messages[-1]) if is_continued else {"role": "assistant"}
         place = len(self.messages) - is_continued
         unrecorded = True  # The turn joins `messages` only once some of the reply has been shown.
         with closing(self._engine.stream(reply)) as pieces:

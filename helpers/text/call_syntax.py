@@ -1,4 +1,4 @@
-"""How each family writes a tool call. A reader gets the text between a call's markers, and the call's tools.
+"""How each family writes a tool call. A reader gets the text between a call's tags, and the request's tools.
 
 It returns the calls and any text after them, or raises ValueError if the text is malformed.
 """

@@ -114,7 +114,9 @@ def _unescape(text: str, mark: str) -> str:
 def _escape(value: Any, tokens: re.Pattern[str], mark: str) -> Any:
     """Rewrite the tokens in hexadecimal, between two marks, in every string and key of `value`."""
     if isinstance(value, str):
-        return tokens.sub(lambda match: mark + match[0].encode().hex() + mark, value)
+        text = tokens.sub(lambda match: mark + match[0].encode().hex() + mark, value)
+        is_unfinished = tokens.search(text + ">")  # A template may write the last character, as in <parameter=KEY>.
+        return text[:-1] + mark + text[-1:].encode().hex() + mark if is_unfinished else text
     if isinstance(value, list | tuple):
         return [_escape(item, tokens, mark) for item in value]
     if hasattr(value, "items"):

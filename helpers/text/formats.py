@@ -45,7 +45,7 @@ def reasoning_syntax(tokenizer: Any, jinja: str, added_tokens: Collection[str]) 
 def call_syntax(tokenizer: Any, jinja: str) -> CallSyntax | None:
     known = next((syntax for sign, syntax in CALLS_BY_SIGN.items() if sign in jinja), None)
     field = _own_field(tokenizer, "tool_calls")
-    if not field:
+    if not field or (known and field["open"] not in jinja):  # The caller may have passed another template.
         return known
     opening, closing = field["open"], field["close"]
     return CallSyntax(opening, closing, lambda body, tools: read_field(field, opening + body + closing, tools))

@@ -94,9 +94,7 @@ class TagParser(Parser):
     def _open_reasoning(self, thinking: ReasoningSyntax) -> None:
         self._is_reasoning = True
         self._prefix = PrefixDropper(thinking.label)
-        self._thoughts = Trimmer(thinking.padding, thinking.padding)
-        if self.reasoning:
-            self.reasoning.append("\n\n")
+        self._thoughts = Trimmer(thinking.padding, thinking.padding, held="\n\n" if self.reasoning else "")
 
     def _take_thought(self, part: Part, thinking: ReasoningSyntax) -> None:
         if part.tag == thinking.close:

@@ -1,9 +1,8 @@
-"""From messages to the text of a prompt, through a chat template, with nothing silently left out."""
+"""From messages to the text of a prompt, through a chat template."""
 
 import re
 from collections.abc import Sequence
-from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -11,12 +10,10 @@ import jinja2
 
 from helpers.errors import UsageError
 from helpers.text.messages import REASONING_KEYS, Message, standard_messages
-from helpers.text.tools import function_of
 from helpers.text.user_bot import BOT, render_user_bot
 
 PROBE = "decodelab-probe"  # Content that no template writes by itself.
 QUESTION, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": PROBE}
-FOR_TOOLS = "use a model that was trained with tools, or pass Jinja source that writes them as template="
 
 
 @dataclass(frozen=True)
@@ -106,27 +103,6 @@ class Renderer:
             return self.render(messages, add_generation_prompt=False)
         except UsageError:
             return ""
-
-    def refuse_omissions(self, messages: Sequence[Message]) -> None:
-        """Put a tag on each tool, call and result, and refuse a template whose text then lacks one of the tags."""
-        tools, tagged = deepcopy(self.tools), [dict(message) for message in messages]
-        places = [(f"the tool {function_of(tool)['name']}", function_of(tool), "name") for tool in tools]
-        for message in tagged:
-            if message["role"] == "tool":
-                places.append(("a tool's result", message, "content"))
-            if "tool_calls" in message:
-                message["tool_calls"] = deepcopy(message["tool_calls"])
-                functions = map(function_of, message["tool_calls"])
-                places += [(f"a call to {function['name']}", function, "name") for function in functions]
-        if not places or self.raw:
-            return
-        for number, (_, holder, key) in enumerate(places):
-            holder[key] += f"{PROBE}{number}x"
-        text = replace(self, tools=tools).render(tagged)
-        written = set(re.findall(rf"{PROBE}(\d+)x", text))
-        for number, (what, _, _) in enumerate(places):
-            if str(number) not in written:
-                raise UsageError(f"this chat template leaves out {what}, so the model would not see it; {FOR_TOOLS}.")
 
     def _adapt(self, message: dict[str, Any]) -> dict[str, Any]:
         """Put reasoning where the two families that don't simply read `thinking` can take it."""

@@ -1,12 +1,12 @@
 """How to read the reply to a prompt: which tags it may hold, and where the prompt has left it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from helpers.text.encoding import Encoder
 from helpers.text.formats import HARMONY, call_syntax, reasoning_syntax
 from helpers.text.harmony import OPEN_ANSWER, HarmonyParser
-from helpers.text.messages import Message
+from helpers.text.messages import Message, standard_messages
 from helpers.text.parsing import Parser, Start, TagParser
 from helpers.text.rendering import Renderer
 
@@ -51,7 +51,7 @@ class ReplyFormat:
         key, thinking = self._renderer.continued_key(messages), self._thinking
         written = messages[-1][key] if key else ""
         if written.strip():
-            trimmed = "" if tail[-1:] == written[-1] else written[len(written.rstrip()) :]
+            trimmed = written[len(written.rstrip()) :].removeprefix(tail[len(tail.rstrip()) :])
             in_reasoning = thinking and (key != "content" or self._leaves_reasoning_open(written))
             return Start("reasoning" if in_reasoning else "answer", True, trimmed)
         if thinking and tail.rstrip().endswith((thinking.open + thinking.label).rstrip()):
@@ -59,6 +59,14 @@ class ReplyFormat:
         if thinking and tail.rstrip().endswith("<|message|>" if thinking is HARMONY else thinking.close):
             return Start("answer")
         return Start()
+
+    def resume(self, message: Message) -> dict[str, Any]:
+        """Copy a message that a reply continues, in the shape to which the reply's parts can be added."""
+        key = self._renderer.reasoning_key
+        resumed = standard_messages([message], key)[0]
+        if self._thinking and self._leaves_reasoning_open(resumed.get("content", "")):
+            resumed[key] = resumed.pop("content").partition(self._thinking.open)[2].lstrip(self._thinking.padding)
+        return resumed
 
     def _leaves_reasoning_open(self, content: str) -> bool:
         """Whether a message's content is like "<think>Let me". A special token in a message is only text."""

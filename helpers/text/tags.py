@@ -60,9 +60,8 @@ class PrefixDropper:
 class Trimmer:
     """Drops the characters `leading` from the start, and holds the characters `trailing` until other text follows."""
 
-    def __init__(self, leading: str = "", trailing: str = "") -> None:
-        self._leading, self.trailing = leading, trailing
-        self._held: list[str] = []
+    def __init__(self, leading: str = "", trailing: str = "", held: str = "") -> None:
+        self._leading, self.trailing, self._held = leading, trailing, [held]
 
     def add(self, piece: str) -> str:
         piece = piece.lstrip(self._leading)

@@ -9,6 +9,7 @@ from helpers.errors import UsageError
 from helpers.text.control import ControlTokens
 from helpers.text.encoding import Encoder
 from helpers.text.messages import Message, Prompt, check_text
+from helpers.text.omissions import refuse_omissions
 from helpers.text.parsing import Start
 from helpers.text.rendering import ANSWER, PROBE, QUESTION, Renderer
 from helpers.text.replies import Preamble, ReplyFormat
@@ -47,10 +48,10 @@ class Template:
         self.renderer = renderer
         sample = replace(renderer, tools=[], template_args={}).render_if_possible([QUESTION, ANSWER, QUESTION])
         self._controls = ControlTokens(self._encoder, sample, renderer.jinja)
-        self._format = ReplyFormat(renderer, self._encoder)
+        self.format = ReplyFormat(renderer, self._encoder)
         after = renderer.render_if_possible([QUESTION, ANSWER]).partition(PROBE)[2].lstrip()
         closers = {index for token, index in self._controls.ids.items() if after.startswith(token)}
-        self.end_ids = frozenset({self.tokenizer.eos_token_id, *self._format.end_ids(closers)} - {None})
+        self.end_ids = frozenset({self.tokenizer.eos_token_id, *self.format.end_ids(closers)} - {None})
         """The tokenizer's end token, and the control tokens with which the template closes the assistant's turn."""
 
     def using(self, tools: Sequence[Any] | None, template_args: Mapping[str, Any] | None) -> Self:
@@ -64,7 +65,7 @@ class Template:
             renderer = replace(renderer, template_args=renderer.template_args | standard_template_args(template_args))
         if renderer.is_plain and renderer.template_args:
             raise UsageError("the 'user-bot' template has no variables; leave out template_args.")
-        renderer.refuse_omissions([QUESTION])
+        refuse_omissions(renderer, [QUESTION])
         changed = copy(self)
         changed._use(renderer)
         return changed
@@ -87,7 +88,7 @@ class Template:
             return self._with_prefix(self._encoder.encode(prompt + continuation))
         messages = self.renderer.prepare(prompt)
         self._refuse_huge(self.renderer.render(messages), context_length)  # A template may leave text out.
-        self.renderer.refuse_omissions(messages)
+        refuse_omissions(self.renderer, messages)
         ids = self._controls.encode(messages, self.renderer, continuation)
         return self._with_prefix(ids) if self.renderer.is_plain else ids  # A Jinja template writes its own BOS.
 
@@ -118,7 +119,7 @@ class Template:
     def preamble(self, prompt: Prompt, prompt_ids: Sequence[int]) -> Preamble:
         if isinstance(prompt, str):
             return Preamble()
-        return self._format.preamble(self._format.start(prompt, prompt_ids))
+        return self.format.preamble(self.format.start(prompt, prompt_ids))
 
     def reply_text(
         self, prompt: Prompt, prompt_ids: Sequence[int], stops: Sequence[str], constrained: bool = False
@@ -131,8 +132,8 @@ class Template:
             self._refuse_template_options()
             start, parser = Start("answer", continued=True), None
         else:
-            start = self._format.start(prompt, prompt_ids)
-            parser = self._format.parser(start, constrained)
+            start = self.format.start(prompt, prompt_ids)
+            parser = self.format.parser(start, constrained)
         if constrained:  # After any text, SentencePiece keeps a first space.
             return ReplyText(Detokenizer(self.tokenizer, self._encoder.encode("a")), stops, parser=parser)
         detokenizer = Detokenizer(self.tokenizer, prompt_ids if start.continued or self.renderer.is_plain else ())
