@@ -66,6 +66,7 @@ FAMILIES = {  # The template, the special tokens from the end token on, and the 
     "spelt tags": (QWEN.replace("CALL", "{{ c.function | tojson }}"), "<|im_end|> <|im_start|>", ""),
     "llama": (LLAMA, "<|eot_id|> <|eom_id|> <|start_header_id|> <|end_header_id|> <|python_tag|>", ""),
     "mistral": (MISTRAL.replace("CALLS", ARGS_CALLS), MISTRAL_TOKENS, ""),
+    "unmarked think": (MISTRAL.replace("CALLS", ARGS_CALLS), MISTRAL_TOKENS.split(" [THINK]")[0], "[THINK] [/THINK]"),
     "mistral list": (MISTRAL.replace("CALLS", LIST_CALLS), MISTRAL_TOKENS, ""),
     "gemma": (GEMMA, '<turn|> <|turn> <|channel> <channel|> <|tool_call> <tool_call|> <|tool_response> <|"|>', ""),
     "gpt-oss": (HARMONY, "<|return|> <|start|> <|end|> <|channel|> <|message|> <|call|> <|constrain|>", ""),

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from transformers.utils.chat_parsing import parse_response
 
 import helpers
+from helpers.cli.options import template_variables
 from helpers.cli.terminal_chat import converse
 from helpers.course.tiny import plain_tokenizer
 from helpers.text.templates import Template
@@ -179,6 +180,11 @@ def test_a_constrained_answer_is_all_that_follows_the_preamble(family, answer):
         assert read(template, f"{opening}Hm{closing}{open_answer}{answer}", constrained=True) == (answer, "Hm", [])
 
 
+def test_a_tag_that_a_grammar_takes_as_text_ends_constrained_reasoning_when_spelt_out():
+    spelt = [token for character in "[THINK]Hm[/THINK]a" for token in tokenizer_of("unmarked think").encode(character)]
+    assert read(with_tools("unmarked think"), spelt, constrained=True) == ("a", "Hm", [])
+
+
 def test_the_preamble_follows_the_prompt():
     def opening(text, prompt=HI):
         template = with_tools("qwen", opening=text)
@@ -263,3 +269,10 @@ def test_the_terminal_shows_reasoning_apart_from_the_answer(monkeypatch, capsys)
     monkeypatch.setattr("builtins.input", lambda _: next(typed))
     converse(scripted_lm("gpt-oss", f"{ANALYSIS}Be brief.{FINAL}Paris.<|return|>").chat())
     assert "thinking> Be brief.\n\nbot> Paris.\n[" in capsys.readouterr().out
+
+
+def test_the_flag_for_template_arguments_takes_a_json_object():
+    assert template_variables('{"enable_thinking": false}') == {"enable_thinking": False}
+    for text in ("enable_thinking=false", "[]"):
+        with pytest.raises(helpers.UsageError, match="--template-args"):
+            template_variables(text)

@@ -91,4 +91,7 @@ class ReplyFormat:
         calls = None if constrained else self._calls
         if not (self._thinking or calls):
             return None
-        return TagParser(self._thinking, calls, self._renderer.tools, self._added, start, verbatim=constrained)
+        added = self._added
+        if constrained:  # A grammar lets the model spell out an unmarked token, unless it is written like <think>.
+            added = {tag: index for tag, index in added.items() if tag in self._special or tag[0] + tag[-1] == "<>"}
+        return TagParser(self._thinking, calls, self._renderer.tools, added, start, verbatim=constrained)
