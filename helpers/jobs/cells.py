@@ -8,6 +8,8 @@ from typing import Any
 
 from helpers.errors import UsageError
 
+MISSING = ("", "na", "nan", "null")
+LIST_OF_STRINGS = re.compile(r"""\s*\[\s*(["'].*)?\]\s*""", re.DOTALL)
 FRACTIONS = ("temperature", "top_p", "min_p", "repetition_penalty")
 WHOLE_NUMBER = re.compile(r"(-?\d+)([.,]00?)?")
 """pandas writes 20 as 20.0 in a column that has a gap. 1.000 and 1,000 may mean a thousand, so they don't match."""
@@ -15,15 +17,10 @@ WHOLE_NUMBER = re.compile(r"(-?\d+)([.,]00?)?")
 
 def read_cell(name: str, text: str) -> Any:
     """Return the value of the field `name`, or None if the cell sets nothing."""
-    if name in ("prompt", "regex"):
-        return text or None
-    if name == "stop":
-        with suppress(UsageError):
-            if isinstance(stops := _parse(name, text), list) and all(isinstance(stop, str) for stop in stops):
-                return stops
+    if name in ("prompt", "regex") or (name == "stop" and not LIST_OF_STRINGS.fullmatch(text)):
         return text or None
     text = text.strip()
-    if not text:
+    if text.lower() in MISSING:
         return None
     if text.lower() in ("true", "false"):
         return text.lower() == "true"

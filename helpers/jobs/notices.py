@@ -11,6 +11,8 @@ from helpers.jobs.settings import Settings
 def notices(source: InputFile, out: Path, settings: Settings, output: Output, is_format_1: bool) -> Iterator[str]:
     if out.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx"):
         yield f"{out} will hold JSON Lines, whatever its suffix."
+    if source.title_lines:
+        yield f"The heading is on line {source.title_lines + 1}, and the lines above it are left out."
     own = [name for name in settings.row_settings if name in source.fields]
     if is_format_1:
         if own or source.has_requests:

@@ -53,6 +53,8 @@ class TaskReader:
             prompt, own = read_body(row.fields.get("body"), is_chat(row.fields.get("url")))
         else:
             prompt = _prompt(_values(row, ["prompt", "messages"]))
+            if raw:
+                _refuse_newer_prompt(prompt)
             fields = _values(row, [] if raw else self.settings.row_settings)
             own, continuations = read_options(fields), fields.get("continuations")
         keywords = _overlay(self.settings.keywords(), own)
@@ -106,12 +108,26 @@ def _values(row: Row, names: list[str]) -> dict[str, Any]:
 
 def _prompt(fields: dict[str, Any]) -> Any:
     if not fields:
-        raise UsageError(f'the row has neither "prompt" nor "messages"; fill one in, as in {EXAMPLE}.')
+        raise UsageError(f'the row has neither "prompt" nor "messages"; write it as {EXAMPLE}.')
     if len(fields) > 1:
         raise UsageError('the row has both "prompt" and "messages"; keep the one to answer, and rename the other.')
     if isinstance(fields.get("messages"), str):
         raise UsageError('"messages" is a string; pass a list of messages, or call the field "prompt".')
     return next(iter(fields.values()))
+
+
+def _refuse_newer_prompt(prompt: Any) -> None:
+    """Format 1 had no token ids, no developer role, and no content other than a string."""
+    for index, message in enumerate(prompt if isinstance(prompt, list) else []):
+        if (
+            not isinstance(message, dict)
+            or message.get("role") == "developer"
+            or not isinstance(message.get("content"), str)
+        ):
+            raise UsageError(
+                f"message {index} is {message!r:.60}, which the release that began this job refused; "
+                "answer this row in a new job."
+            )
 
 
 def _overlay(job: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:

@@ -28,7 +28,7 @@ def interrupt_in_format_1(out):
 
 
 def test_the_remaining_rows_ignore_their_settings_start_a_new_turn_and_are_not_parsed(generate, lm, source, out):
-    write_rows(source, [ROW] * 3)
+    write_rows(source, [ROW] * 3 + [{"prompt": [5, 6]}])
     flags = {"template": THINKING, "temperature": 1.5, "seed": 0}
     generate(**flags)
     interrupt_in_format_1(out)
@@ -38,7 +38,8 @@ def test_the_remaining_rows_ignore_their_settings_start_a_new_turn_and_are_not_p
     replies = lm.generate([ids] * 3, 4, temperature=1.5, seed=0)
     echoed = {name: value for name, value in ROW.items() if name != "messages"}
     expected = [{"id": n, "text": replies[n].text, "finish_reason": "length", **echoed} for n in (1, 2)]
-    assert read_rows(out) == [{}, *expected]
+    *answers, of_ids = read_rows(out)
+    assert answers == [{}, *expected] and "refused" in of_ids["error"]
 
     assert "own settings: seed, logprobs, choices, max_tokens" in generate(**flags, overwrite=True).output
-    assert all("logprobs" in row and row["input_reasoning"] == "gold" for row in read_rows(out))
+    assert all("logprobs" in row and row["input_reasoning"] == "gold" for row in read_rows(out)[:3])

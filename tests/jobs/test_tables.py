@@ -113,6 +113,7 @@ def test_a_file_that_would_be_misread_is_refused_with_the_cause(read, cause):
         ("seed", "9007199254740993", 2**53 + 1),
         ("temperature", " 0,7", 0.7),
         ("temperature", " ", None),
+        ("top_p", "NA", None),
         ("logprobs", "TRUE", True),
         ("stop", "\n", "\n"),
         ("stop", "[1]", "[1]"),
@@ -125,9 +126,23 @@ def test_a_cell_is_read_as_its_setting(name, text, value):
     assert repr(read_cell(name, text)) == repr(value)
 
 
-def test_a_list_printed_by_numpy_is_not_read_as_one_string():
-    with pytest.raises(UsageError, match="choices is not JSON"):
-        read_cell("choices", "['yes' 'no']")
+@pytest.mark.parametrize("name", ["choices", "stop"])
+def test_a_list_printed_by_numpy_is_not_read_as_one_string(name):
+    with pytest.raises(UsageError, match=f"{name} is not JSON"):
+        read_cell(name, "['yes' 'no']")
+
+
+def test_lines_above_the_heading_are_not_dropped_in_silence(generate, source):
+    source.write_text("kind,text\nprompt,Hi\nanswer,Ho\n")
+    assert "The heading is on line 2" in generate().output
+
+
+def test_json_and_maps_inside_parquet_are_objects(read):
+    texts = pa.ExtensionArray.from_storage(pa.json_(), pa.array([json.dumps(user("Hi") | {"name": None})]))
+    messages = pa.ListArray.from_arrays([0, 1], texts)
+    schema = pa.array([{"type": "string"}], pa.map_(pa.string(), pa.string()))
+    [row] = read(parquet(pa.table({"messages": messages, "schema": schema})))
+    assert row.fields == {"messages": [user("Hi") | {"name": None}], "schema": {"type": "string"}}
 
 
 def test_parquet_gives_back_what_was_put_in(read):

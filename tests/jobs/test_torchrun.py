@@ -91,12 +91,15 @@ def two_nodes():
 
 def test_only_the_first_node_needs_the_files(torchrun, lm, source, out, tmp_path):
     prompts = ["Hi", [user("Who are you?")], "Rome"] * 20
-    write_rows(source, as_rows(prompts))
+    limits = [12, 3] * 30
+    rows = [row | {"max_tokens": limit} for row, limit in zip(as_rows(prompts), limits, strict=True)]
+    write_rows(source, rows)
     first, second = two_nodes()
     with torchrun(first, batch_size=2) as leader, torchrun(second, out=tmp_path / "elsewhere" / "out") as follower:
         for status, printed in (finish(leader), finish(follower)):
             assert status == 0, printed
-    assert read_rows(out) == expected_rows(lm, prompts, **SETTINGS)
+    expected = expected_rows(lm, prompts, **SETTINGS | {"max_new_tokens": limits})
+    assert read_rows(out) == [row | {"max_tokens": limit} for row, limit in zip(expected, limits, strict=True)]
     assert not (tmp_path / "elsewhere").exists()
 
 

@@ -26,6 +26,8 @@ class InputFile:
     def __init__(self, copy: IO[bytes], name: str, read_fields: Collection[str]) -> None:
         self._copy, self._name, self._read_fields = copy, name, read_fields
         self.count = 0
+        self.title_lines = 0
+        """How many lines of a CSV file stand above its heading."""
         self.fields: set[str] = set()
         """The fields that have a value in some row that has a prompt."""
         self.has_requests = False
@@ -74,8 +76,13 @@ class InputFile:
 
             return read_parquet(file, self._read_fields)
         if heading := find_heading(start):
+            self.title_lines = heading.line - 1
             return read_csv(file, heading, self._read_fields)
-        if self._name.lower().endswith((".csv", ".tsv")) and not start.removeprefix(b"\xef\xbb\xbf").startswith(b"{"):
+        if (
+            start
+            and self._name.lower().endswith((".csv", ".tsv"))
+            and not start.removeprefix(b"\xef\xbb\xbf").startswith(b"{")
+        ):
             raise UsageError(
                 'no column is called "prompt" or "messages", or the text is not UTF-8; '
                 "give that heading to the column of prompts, in the first line."
