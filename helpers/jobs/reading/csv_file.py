@@ -1,12 +1,11 @@
 """CSV and TSV. Every cell stays text, so that an id such as 007 is unchanged. An empty cell is None."""
 
+import codecs
 import csv
 import io
 from collections.abc import Collection, Iterator
 from itertools import islice, zip_longest
 from typing import IO, NamedTuple
-
-from bs4.dammit import EncodingDetector
 
 from helpers.errors import UsageError
 from helpers.jobs.reading.columns import name_columns, names_a_prompt
@@ -61,9 +60,9 @@ def read_csv(file: IO[bytes], heading: Heading, read_fields: Collection[str]) ->
 
 def _as_text(file: IO[bytes]) -> IO[str]:
     """A byte-order mark names the encoding. With none, it is UTF-8: guessing a code page could garble a prompt."""
-    _, encoding = EncodingDetector.strip_byte_order_mark(file.read(4))
+    encoding = "utf-16" if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8"
     file.seek(0)
-    return io.TextIOWrapper(file, encoding=encoding or "utf-8", errors="surrogateescape", newline="")
+    return io.TextIOWrapper(file, encoding=encoding, errors="surrogateescape", newline="")
 
 
 def _records(text: IO[str], heading: Heading) -> Iterator[tuple[int, list[str]]]:
