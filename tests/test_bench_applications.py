@@ -69,7 +69,7 @@ def test_scoring_computes_the_prompt_in_every_repeat_and_agrees_with_its_peer(su
     figures = list(scoring.measure(subject))
     prompt_length = int(figures[0].quantity.split()[-2])
     first, second = (steps for steps in fed if steps)
-    assert first == second and max(first) >= prompt_length - 1
+    assert first == second and first[0] == prompt_length
     differences = [figure.median for figure in figures if figure.unit == "nats"]
     assert len(differences) == 2 and max(differences) < 1e-3
 

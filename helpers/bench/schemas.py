@@ -30,7 +30,8 @@ class Outcomes:
 
     refused: dict[str, str] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)
-    cut: list[str] = field(default_factory=list)
+    cut: dict[str, str] = field(default_factory=dict)
+    """The reply so far."""
     valid: list[str] = field(default_factory=list)
     not_valid: dict[str, dict[str, str]] = field(default_factory=dict)
     """The reply, and the validator's objection."""
@@ -68,7 +69,7 @@ def measure(subject: Subject) -> Outcomes:
         if reply.error:
             outcomes.failed[name] = str(reply.error)
         elif reply.finish_reason == "length":
-            outcomes.cut.append(name)
+            outcomes.cut[name] = reply.text
         elif objection := objection_to(reply.text, schemas[name]):
             outcomes.not_valid[name] = {"reply": reply.text, "objection": objection}
         else:
