@@ -144,9 +144,11 @@ def test_a_message_with_no_content_is_continued_inside_its_reasoning():
         template_of("llama").render(messages)
 
 
-def test_a_raw_template_starts_a_new_turn():
-    text = Template(tokenizer_of("qwen"), raw=True).render([user("Hi"), assistant("It is")])
-    assert text.endswith("It is<|im_end|>\n<|im_start|>assistant\n")
+def test_a_raw_template_gets_the_messages_unchanged_and_starts_a_new_turn():
+    call = assistant("", tool_calls=[CALL | {"function": OSLO | {"arguments": '{"city": "Oslo"}'}}])
+    messages = [user("Hi"), call, RESULT | {"content": "<think>"}, assistant("It is", tool_calls=None)]
+    theirs = tokenizer_of("qwen").apply_chat_template(messages, add_generation_prompt=True)
+    assert Template(tokenizer_of("qwen"), raw=True).encode(messages) == theirs["input_ids"]
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,11 @@ CURE = "use a model that was trained with tools, or pass Jinja source that write
 
 def refuse_omissions(renderer: Renderer, messages: Sequence[Message]) -> None:
     """Add a label to each text that is at risk, render again, and refuse the prompt if a label is missing."""
+    if renderer.raw:
+        return
     tools, copies = deepcopy(renderer.tools), [deepcopy(dict(message)) for message in messages]
     at_risk = list(_texts_at_risk(tools, copies))
-    if not at_risk or renderer.raw:
+    if not at_risk:
         return
     for number, (holder, key, _) in enumerate(at_risk):
         holder[key] += f"{PROBE}{number}x"

@@ -42,7 +42,7 @@ class Renderer:
         """The key under which the template looks for a message's reasoning."""
         return next((key for key in REASONING_KEYS if re.search(rf"[.'\"]{key}\b", self.jinja)), REASONING_KEYS[0])
 
-    def prepare(self, given: object) -> list[dict[str, Any]]:
+    def prepare(self, given: Sequence[Message]) -> list[dict[str, Any]]:
         """Check messages, and copy them in the shape that this template reads."""
         messages = standard_messages(given, self.reasoning_key)
         for message in messages:
@@ -55,7 +55,7 @@ class Renderer:
                     f"this chat template has no {message['role']} role; move that text into a user message, "
                     "or pass another template= (Jinja source, or 'user-bot', which takes a system message)."
                 )
-        return messages
+        return [dict(message) for message in given] if self.raw else messages
 
     def continued_key(self, messages: Sequence[Message]) -> str | None:
         """Which text of the last message the reply continues. With no content, the message ends in its reasoning."""
@@ -68,7 +68,7 @@ class Renderer:
         continued = self.continued_key(messages) if add_generation_prompt else None
         if continued and "tool_calls" in messages[-1]:
             raise UsageError("the last message calls a tool; add {'role': 'tool', 'content': RESULT} after it.")
-        adapted = [self._adapt({"content": "", **message}) for message in messages]
+        adapted = list(messages) if self.raw else [self._adapt({"content": "", **message}) for message in messages]
         if self.is_plain:
             text = render_user_bot(adapted)
             return text.removesuffix(f"\n{BOT}").rstrip(" ") if continued else text

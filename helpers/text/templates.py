@@ -30,7 +30,7 @@ class PromptTooLong(UsageError):
 class Template:
     """A tokenizer with a chat format: its own (None), "user-bot", or Jinja source. Threads may share one.
 
-    With `raw`, a last message from the assistant is followed by a new turn, and replies are not parsed.
+    With `raw`, the template gets the messages unchanged, a new turn follows them, and replies are not parsed.
     """
 
     def __init__(self, tokenizer: Any, source: str | None = None, raw: bool = False) -> None:
@@ -47,7 +47,7 @@ class Template:
     def _use(self, renderer: Renderer) -> None:
         self.renderer = renderer
         sample = replace(renderer, tools=[], template_args={}).render_if_possible([QUESTION, ANSWER, QUESTION])
-        self._controls = ControlTokens(self._encoder, sample, renderer.jinja)
+        self._controls = ControlTokens(self._encoder, sample, "" if renderer.raw else renderer.jinja)
         self.format = ReplyFormat(renderer, self._encoder)
         after = renderer.render_if_possible([QUESTION, ANSWER]).partition(PROBE)[2].lstrip()
         closers = {index for token, index in self._controls.ids.items() if after.startswith(token)}
