@@ -41,6 +41,7 @@ from helpers.course.widgets import (
     scoring,
     speculative_decoding,
     speed_limit,
+    structured_output,
     your_engine,
 )
 from helpers.decoding.prefix import reusable_prefix
@@ -188,6 +189,15 @@ def _two_machines() -> tuple[Any, ...]:
     return cpu, gpu
 
 
+def _constrained_replies() -> tuple[Any, ...]:
+    reply = encode(ORDER)
+    runs = {"Deliver 3 ladders to Oslo by Friday.": reply, "The shop in Nairobi wants 7 kettles.": reply[:9]}
+    logits = logits_favouring(BREAKFAST).expand(len(reply) + 1, -1)
+    return tokenizer(), {order: (ids, logits) for order, ids in runs.items()}, lambda _: noise(len(tokenizer())) > 0
+
+
+ORDER = '{\n  "item": "deliver 3 ladders to Oslo by Friday",\n  "count": 3,\n  "city": "Oslo",\n}'
+CALL = '<tool_call>{"name": "multiply", "arguments": {"a": 487, "b": 362}}</tool_call>'
 SENTENCE = "The capital of France is Paris, and the"
 BREAKFAST = " sandwich bowl delicious croissant banana smoothie"
 FORGED = (
@@ -285,6 +295,18 @@ SCENES = [
     Scene(scoring.winner_explorer),
     Scene(scoring.verdicts, lambda: ({"w4, 200 questions": ((-0.13, -0.01), "can't tell")}, 0.02, "change (nats)")),
     Scene(scoring.gate_explorer, lambda: (reference("17_scoring", "paired_interval"), reference("17_scoring", "gate"))),
+    Scene(
+        structured_output.replies,
+        lambda: ({SENTENCE: ORDER, "Ship it.": HTML}, lambda _: "fails in line 5: Expecting property name"),
+    ),
+    Scene(structured_output.mask_explorer, _constrained_replies, flows=True),
+    Scene(
+        structured_output.next_tokens, lambda: (tokenizer(), {"The capital of Peru is ": logits_favouring(BREAKFAST)})
+    ),
+    Scene(
+        structured_output.conversations,
+        lambda: ([[{"role": role, "content": text} for role, text in [("user", SENTENCE), ("assistant", CALL)]]],),
+    ),
     Scene(
         plots.lines, lambda: ([1, 2, 4], {"your loop": [20, 35, 60]}, "batch size (rows)", "tokens a second", "Speed")
     ),

@@ -60,7 +60,7 @@ def mask_explorer(
         written = [chip(tokenizer.decode(token), "blue") for token in reply[:step]]
         count = f"The mask allows {int(allowed.sum()):,} of {len(allowed):,} tokens."
         return join(
-            paragraph("The reply so far: ", *(written or ["nothing"])),
+            paragraph("The reply so far: ", join(*written) or "nothing"),
             paragraph(f"{count} Together, the model gave them {_percent(before[allowed].sum())}."),
             table(rows, ["next token", "the model's probability", "after the mask"]),
         )

@@ -2,7 +2,9 @@
 
 import ast
 import json
+import re
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,7 +20,6 @@ from helpers.course.checks.structured_output.reference import (
     Tools,
     constrained_reply,
     forced_text,
-    forced_tokens,
     parse_tool_call,
     run_tool,
     token_mask,
@@ -170,16 +171,23 @@ def _stuck_at_the_start(*arguments: Any) -> Reply:
 
 @for_constrained_reply("stopped at the first accepting state")
 def _stopping_early(model: CachedModel, prompt: list[int], machine: Machine, vocab: list[str], *rest: int) -> Reply:
-    """You stop as soon as the state is accepting. There the text may end, and the model decides whether it does. With
-    your rule, a number would never get its second digit."""
-    reply, state = list[int](), 0
-    while state not in machine.accepting:
-        if len(reply) == rest[1]:
-            return reply, "length"
-        logits = model.feed(reply[-1:] or prompt)[0]
-        reply.append(int(logits.masked_fill(~token_mask(machine, state, vocab, rest[0]), -torch.inf).argmax()))
-        state = walk(machine, state, vocab[reply[-1]]) or 0
-    return reply, "stop"
+    """You stop as soon as a token leads to an accepting state. There the text may end, and the model decides whether
+    it does. With your rule, a number would never get its second digit."""
+    reply, reason = constrained_reply(model, prompt, machine, vocab, *rest)
+    for length in range(1, len(reply) + 1):
+        if walk(machine, 0, "".join(vocab[token] for token in reply[:length])) in machine.accepting:
+            model.crop(len(prompt))
+            return reply[:length], "stop"
+    return reply, reason
+
+
+@for_constrained_reply("new tokens never fed")
+def _feeding_once(model: CachedModel, prompt: list[int], *rest: Any) -> Reply:
+    """You choose every token from the logits after the prompt. The model never reads its own reply, so it would repeat
+    its first choice wherever the mask allows."""
+    logits = model.feed(prompt)
+    unchanging: Any = SimpleNamespace(feed=lambda ids: logits)
+    return constrained_reply(unchanging, prompt, *rest)
 
 
 @for_constrained_reply("end token kept")
@@ -286,14 +294,6 @@ def _from_the_last_state(machine: Machine, state: int, vocab: list[str], encode:
     return _held_back_if(lambda last, other: walk(machine, state, text + other) is not None, text, vocab, encode)
 
 
-@for_forced_tokens("a token for each character")
-def _spelt_out(machine: Machine, state: int, vocab: list[str], encode: Encode) -> list[int]:
-    """You split the forced text into single characters. The model has seldom seen a word spelt out like that, so let
-    `encode` split the whole text."""
-    text = "".join(vocab[token] for token in forced_tokens(machine, state, vocab, encode))
-    return [token for character in text for token in encode(character)]
-
-
 # parse_tool_call
 
 for_parse_tool_call = Mistakes()
@@ -323,6 +323,14 @@ def _to_the_last_tag(reply: str) -> Call | None:
     """You read up to the last closing tag. In a reply with two calls, that takes both together, which is not JSON. In
     a regular expression, `.*` reads as far as it can, and `.*?` stops at the first chance."""
     return parse_tool_call(reply) if reply.count("</tool_call>") == 1 else None
+
+
+@for_parse_tool_call("call of several lines missed")
+def _one_line_only(reply: str) -> Call | None:
+    """You miss a call that has a newline between its tags, and many models write every call like that. In a regular
+    expression, `.` matches a newline only with the flag `re.DOTALL`."""
+    found = re.search("<tool_call>.*?</tool_call>", reply)
+    return parse_tool_call(found[0]) if found else None
 
 
 @for_parse_tool_call("any JSON taken for a call")

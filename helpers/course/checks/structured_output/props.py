@@ -54,7 +54,7 @@ def longest_first(vocab: list[str], text: str) -> list[int]:
     """A tokenizer that always takes the longest token that fits."""
     ids = []
     while text:
-        token = max((piece for piece in vocab if text.startswith(piece)), key=len)
+        token = max((piece for piece in vocab if text.startswith(piece)), key=len, default="")
         require(token, f"`encode` got {text!r}, which no token starts.")
         ids.append(vocab.index(token))
         text = text.removeprefix(token)
