@@ -7,7 +7,7 @@ from typing import Any
 from helpers.quant.damage import calibration_text, held_out_text
 
 SHORT_PROMPT_TOKENS = 38
-SAMPLING = {"temperature": 0.8, "top_p": 0.9}
+SAMPLING: dict[str, Any] = {"temperature": 0.8, "top_p": 0.9}
 
 
 def corpus() -> str:

@@ -7,10 +7,6 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from jsonschema import Draft202012Validator
-from jsonschema.validators import validator_for
-from referencing import Registry
-
 from helpers.bench.prompts import SAMPLING
 from helpers.bench.subject import Subject
 from helpers.bench.timing import Figure, progress
@@ -93,6 +89,11 @@ def sample(folder: Path | None, size: int) -> dict[str, str]:
 
 def objection_to(reply: str, schema_text: str) -> str | None:
     """Validate by the schema's own draft, with formats. A reply that can't be checked does not count as valid."""
+    # The gpu section shares `report.py`, and has to run on a machine that lacks these packages.
+    from jsonschema import Draft202012Validator
+    from jsonschema.validators import validator_for
+    from referencing import Registry
+
     schema = json.loads(schema_text)
     try:
         draft = validator_for(schema, default=Draft202012Validator)
