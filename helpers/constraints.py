@@ -46,7 +46,10 @@ class GrammarMask:
         bias = matcher.compute_logit_bias()  # A byte for each token, which is 0 if the token is ruled out.
         if matcher.is_error():
             raise self._grammar.refusal(matcher)
-        return torch.frombuffer(bytearray(bias), dtype=torch.uint8).bool()
+        mask = torch.frombuffer(bytearray(bias), dtype=torch.uint8).bool()
+        if matcher.is_accepting():  # llguidance knows of one end token, and a model may have several.
+            mask[[token for token in self._end_ids if token < len(mask)]] = True
+        return mask
 
     def _move(self, matcher: LLMatcher, reply: list[int]) -> None:
         if reply[: len(self._consumed)] != self._consumed:

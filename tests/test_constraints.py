@@ -181,9 +181,17 @@ def test_data_in_a_schema_is_left_alone():
 
 
 def test_whitespace_is_bounded():
-    assert accepts("[1,\n    2 ]", schema={"type": "array"})
-    assert not accepts("[1," + " " * 40 + "2]", schema={"type": "array"})
-    assert not accepts("[1,\n\n\n2]", schema={"type": "array"})
+    texts = ["[1, 2]", "[1,2]", "[1,  2]", "[ 1]", "[1\n]"]
+    assert [text for text in texts if accepts(text, schema={"type": "array"})] == texts[:2]
+    assert accepts("[ 1\n]", schema={"type": "array", "x-guidance": {"whitespace_flexible": True}})
+
+
+def test_any_of_the_models_end_tokens_ends_a_complete_reply_only():
+    tokenizer = model().tokenizer
+    ends = tokenizer.convert_tokens_to_ids(["<|end_of_text|>", "<|eot_id|>", "X"])
+    mask = Constraint("regex", "7.?", tokenizer, len(tokenizer), frozenset(ends)).new_mask(Preamble())
+    assert not mask.allowed([])[ends].any()
+    assert mask.allowed(tokenizer.encode("7", add_special_tokens=False))[ends].all()
 
 
 @pytest.mark.parametrize(("tags", "are_tokens"), [("<t> </t>", True), ("[T] [/T]", True), ("<t> </t>", False)])
@@ -225,7 +233,7 @@ def test_a_model_that_reasons_first_gives_a_valid_answer(tags, special, prompt_e
     [
         ({"schema": {"type": "array", "uniqueItems": True}}, "schema can't be enforced.*uniqueItems"),
         ({"schema": {"not": {"type": "null"}, "x-guidance": {"lenient": True}}}, 'enforced.*"not"'),
-        ({"schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf"),
+        ({"schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf.*Write anyOf"),
         ({"schema": {"type": "string", "format": "colour"}}, "colour"),
         ({"schema": {"$ref": "other.json"}}, "other.json"),
         ({"schema": {"type": "integer", "minimum": 5, "maximum": 2}}, "minimum"),

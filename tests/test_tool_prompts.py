@@ -7,6 +7,7 @@ from transformers.utils import get_json_schema
 
 from helpers import UsageError
 from helpers.course.tiny import chatml_tokenizer
+from helpers.errors import warn_once
 from helpers.text.templates import Template
 from helpers.text.window import Window
 from tests.families import FAMILIES, assistant, tokenizer_of, weather
@@ -106,8 +107,8 @@ def test_later_arguments_are_added_to_earlier_ones_and_later_tools_replace_them(
         (None, None, [user("Hi"), assistant(None)], "content of message 1"),
         (None, None, LOOP[:2], "calls a tool"),
         (None, None, [user("Hi"), assistant("", tool_calls=[OSLO | {"arguments": "{"}]), RESULT], "message 1: weather"),
-        (None, None, [user("Hi"), assistant("", tool_calls=[OSLO, OSLO]), RESULT], "a message of its own"),
-        (None, None, [user("Hi"), {"role": "developer", "content": "Be brief"}], "instructions in message 1"),
+        ([weather], None, [user("Hi"), assistant("", tool_calls=[OSLO, OSLO]), RESULT], "a message of its own"),
+        ([weather], None, [user("Hi"), {"role": "developer", "content": "Be brief"}], "instructions in message 1"),
     ],
 )
 def test_what_can_not_reach_the_model_is_refused(tools, template_args, prompt, message):
@@ -118,14 +119,16 @@ def test_what_can_not_reach_the_model_is_refused(tools, template_args, prompt, m
 @pytest.mark.parametrize(
     "source", ["user-bot", "{% for m in messages if m.role != 'tool' %}{{ m.content }}{% endfor %}"]
 )
-def test_a_template_that_would_drop_tools_calls_or_results_is_refused(source):
+def test_a_template_that_would_drop_tools_is_refused_and_one_that_drops_calls_or_results_warns(source, caplog):
+    warn_once.cache_clear()
     template = Template(chatml_tokenizer(), source)
     with pytest.raises(UsageError, match=r"leaves out the tool weather.*template="):
         template.using([weather], None)
-    with pytest.raises(UsageError, match="leaves out the call to weather"):
-        template.encode([*LOOP[:2], user("Thanks")])
-    with pytest.raises(UsageError, match=r"no tool role|leaves out the tool's result"):
-        template.encode([user("Hi"), RESULT])
+    assert template.encode([*LOOP[:2], user("Thanks")])
+    assert "leaves out the call to weather" in caplog.text
+    if source != "user-bot":  # That format has no tool role, and refuses the message.
+        assert template.encode([user("Hi"), RESULT]) == template.encode([user("Hi")])
+        assert "leaves out the tool's result" in caplog.text
 
 
 @pytest.mark.parametrize("family", FAMILIES)

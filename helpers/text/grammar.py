@@ -18,6 +18,10 @@ LIMITS = LLParserLimits(verbose_errors=False)
 ANY_TEXT = "/(?s:.*)/"
 OUR_SOURCE = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n +\d+ \| .*|<non-verbose/>", re.DOTALL)
 """The parts of llguidance's message that point into our Lark source, which the caller never saw."""
+REWORDINGS = {
+    "NoExtensionBias": "no text can match it",
+    "Enable 'coerce_one_of' option to approximate oneOf with anyOf": "Write anyOf, if a value may fit two branches.",
+}
 
 
 class Grammar:
@@ -41,7 +45,9 @@ class Grammar:
         return self._compiled[preamble].deep_copy()
 
     def refusal(self, matcher: LLMatcher) -> UsageError:
-        cause = OUR_SOURCE.sub("", matcher.get_error()).replace("NoExtensionBias", "no text can match it").strip()
+        cause = OUR_SOURCE.sub("", matcher.get_error()).strip()
+        for theirs, ours in REWORDINGS.items():
+            cause = cause.replace(theirs, ours)
         return UsageError(
             f"The {self.name} can't be enforced: {cause:.400}\n"
             "Remove or simplify that part, and check it yourself in the reply."

@@ -25,7 +25,7 @@ def grammar_tokenizer(tokenizer: Any, vocab_size: int, end_ids: frozenset[int]) 
     with _BUILDING:
         built = _BUILT.setdefault(tokenizer, {})
         if key not in built:
-            built[key] = LLTokenizer(TokenizerWrapper(Vocabulary(tokenizer, vocab_size, ends)), eos_token=ends)
+            built[key] = LLTokenizer(TokenizerWrapper(Vocabulary(tokenizer, vocab_size, ends)))
         return built[key]
 
 
@@ -41,7 +41,7 @@ class Vocabulary:
     def __init__(self, tokenizer: Any, vocab_size: int, end_ids: list[int]) -> None:
         size = max(vocab_size, max(tokenizer.get_vocab().values()) + 1)
         try:
-            self._reader = from_tokenizer(tokenizer, n_vocab=size, eos_token=end_ids, slices=[])
+            self._reader = from_tokenizer(tokenizer, n_vocab=size, eos_token=end_ids[0], slices=[])
         except ValueError as error:
             raise UsageError(
                 f"llguidance can't read this tokenizer ({error}); leave out schema=, regex= and choices=, "

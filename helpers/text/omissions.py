@@ -6,7 +6,7 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
-from helpers.errors import UsageError
+from helpers.errors import UsageError, warn_once
 from helpers.text.messages import SYSTEM_ROLES, Message
 from helpers.text.rendering import PROBE, Renderer
 from helpers.text.tools import function_of
@@ -14,8 +14,11 @@ from helpers.text.tools import function_of
 CURE = "use a model that was trained with tools, or pass Jinja source that writes them as template="
 
 
-def refuse_omissions(renderer: Renderer, messages: Sequence[Message]) -> None:
-    """Add a label to each text that is at risk, render again, and refuse the prompt if a label is missing."""
+def check_omissions(renderer: Renderer, messages: Sequence[Message]) -> None:
+    """Add a label to each text that is at risk, render again, and see whether a label is missing.
+
+    A call with tools can't work then, and is refused. Any other call gets transformers' own prompt, and a warning.
+    """
     if renderer.raw:
         return
     tools, copies = deepcopy(renderer.tools), [deepcopy(dict(message)) for message in messages]
@@ -26,8 +29,11 @@ def refuse_omissions(renderer: Renderer, messages: Sequence[Message]) -> None:
         holder[key] += f"{PROBE}{number}x"
     written = set(re.findall(rf"{PROBE}(\d+)x", replace(renderer, tools=tools).render(copies)))
     for number, (_, _, complaint) in enumerate(at_risk):
-        if str(number) not in written:
+        if str(number) in written:
+            continue
+        if tools:
             raise UsageError(f"this chat template leaves out {complaint}.")
+        warn_once(f"This chat template leaves out {complaint}.")
 
 
 def _texts_at_risk(

@@ -92,6 +92,7 @@ class ReplyFormat:
         if not (self._thinking or calls):
             return None
         added = self._added
-        if constrained:  # A grammar lets the model spell out an unmarked token, unless it is written like <think>.
-            added = {tag: index for tag, index in added.items() if tag in self._special or tag[0] + tag[-1] == "<>"}
+        if constrained:  # A grammar lets the model spell out an unmarked token, unless it is written <so> or [so].
+            bracketed = {tag for tag in added if tag[0] + tag[-1] in ("<>", "[]")}
+            added = {tag: added[tag] for tag in self._special | bracketed}
         return TagParser(self._thinking, calls, self._renderer.tools, added, start, verbatim=constrained)

@@ -9,7 +9,7 @@ from helpers.errors import UsageError
 from helpers.text.control import ControlTokens
 from helpers.text.encoding import Encoder
 from helpers.text.messages import Message, Prompt, check_text
-from helpers.text.omissions import refuse_omissions
+from helpers.text.omissions import check_omissions
 from helpers.text.parsing import Start
 from helpers.text.rendering import ANSWER, PROBE, QUESTION, Renderer
 from helpers.text.replies import Preamble, ReplyFormat
@@ -65,7 +65,7 @@ class Template:
             renderer = replace(renderer, template_args=renderer.template_args | standard_template_args(template_args))
         if renderer.is_plain and renderer.template_args:
             raise UsageError("the 'user-bot' template has no variables; leave out template_args.")
-        refuse_omissions(renderer, [QUESTION])
+        check_omissions(renderer, [QUESTION])
         changed = copy(self)
         changed._use(renderer)
         return changed
@@ -88,7 +88,7 @@ class Template:
             return self._with_prefix(self._encoder.encode(prompt + continuation))
         messages = self.renderer.prepare(prompt)
         self._refuse_huge(self.renderer.render(messages), context_length)  # A template may leave text out.
-        refuse_omissions(self.renderer, messages)
+        check_omissions(self.renderer, messages)
         ids = self._controls.encode(messages, self.renderer, continuation)
         return self._with_prefix(ids) if self.renderer.is_plain else ids  # A Jinja template writes its own BOS.
 
