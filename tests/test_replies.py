@@ -180,9 +180,15 @@ def test_a_constrained_answer_is_all_that_follows_the_preamble(family, answer):
         assert read(template, f"{opening}Hm{closing}{open_answer}{answer}", constrained=True) == (answer, "Hm", [])
 
 
-def test_a_tag_that_a_grammar_takes_as_text_ends_constrained_reasoning_when_spelt_out():
-    spelt = [token for character in "[THINK]Hm[/THINK]a" for token in tokenizer_of("unmarked think").encode(character)]
-    assert read(with_tools("unmarked think"), spelt, constrained=True) == ("a", "Hm", [])
+@pytest.mark.parametrize(("tags", "reasoning"), [("[THINK] [/THINK]", "A[/THINK]B"), ("◁hm▷ ◁/hm▷", "A")])
+def test_constrained_reasoning_ends_where_the_grammar_ends_it(tags, reasoning):
+    """The grammar takes a bracketed tag as a token, and any other added token as text that may be spelt out."""
+    tokenizer, (opening, closing) = new_tokenizer("llama"), tags.split()
+    tokenizer.add_tokens([opening, closing])
+    tokenizer.response_template = {"fields": {"thinking": {"open": opening, "close": closing}}}
+    spelt = [token for character in f"A{closing}B" for token in tokenizer.encode(character)]
+    said = [*tokenizer.encode(opening), *spelt, *tokenizer.encode(closing)]
+    assert read(Template(tokenizer), said, constrained=True)[1] == reasoning
 
 
 def test_the_preamble_follows_the_prompt():
