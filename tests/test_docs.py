@@ -11,6 +11,7 @@ from helpers.course.checking.judge import judge
 from helpers.course.checks.generation_loop import cases, mistakes, reference
 from helpers.course.tiny import plain_tokenizer
 from tests.course.answers import generation_loop as answers
+from tests.families import tokenizer_of
 from tests.quant.support import WIDE, save_adapter
 from tests.support import SMOL, save_tiny
 
@@ -29,6 +30,7 @@ def stand_ins(tmp_path, monkeypatch):
     settings = WIDE | {"max_position_embeddings": 2048}
     for name in (SMOL, "HuggingFaceTB/SmolLM2-360M-Instruct", "meta-llama/Llama-3.1-8B-Instruct", "smol-package"):
         save_tiny(name, **settings)
+    save_tiny("Qwen/Qwen3-0.6B", tokenizer=tokenizer_of("qwen"), **settings)
     save_tiny("tiiuae/falcon-7b", "falcon", plain_tokenizer(), **settings)
     save_adapter(helpers.load("tiiuae/falcon-7b").as_transformers(), "my-adapter")
     helpers.quantize_gptq(SMOL, "my-gptq-model", bits=8, method="rtn", act_order=False, progress=False)
