@@ -103,6 +103,7 @@ def test_the_gallery_has_every_picture():
     not_pictures = {
         *("plots.axes", "plots.log_axes", "plots.image", "continuous_batching.Step", "continuous_batching.simulate"),
         *("speculative_decoding.Pass", "speculative_decoding.passes_of", "speculative_decoding.speed_up"),
+        *("scoring.chance_of_no_loss", "scoring.simulated_marks"),
         *("speed_limit.measure_machine", "speed_limit.fast_bytes", "your_engine.counting"),
     }
     defined = {

@@ -26,7 +26,7 @@ def surprises(tokenizer: Any, ids: Sequence[int], logprobs: Sequence[float]) -> 
     """A text's tokens, with the logprob and the probability of each but the first."""
     lowest = min(logprobs)
     rows = [
-        [chip(tokenizer.decode(token)), bar(logprob / lowest, f"{logprob:.1f}"), f"{np.exp(logprob):.2%}"]
+        [chip(tokenizer.decode(token)), bar(logprob / lowest, f"{logprob:.2f}", label_room=6), f"{np.exp(logprob):.5f}"]
         for token, logprob in zip(ids[1:], logprobs, strict=True)
     ]
     return table(

@@ -19,6 +19,7 @@ from helpers.course.checks.scoring.reference import (
     perplexity,
     split_at_join,
     token_logprobs,
+    window_starts,
     windowed_logprobs,
 )
 
@@ -124,7 +125,7 @@ PERPLEXITY = Exercise(
 # windowed_logprobs
 
 
-def _observe_windows(answer: Callable[..., Any], ids: list[int], window: int, stride: int) -> dict[str, Any]:
+def _observe_windows(answer: Callable[..., Any], ids: list[int], window: int, stride: int) -> Any:
     model = props.model("llama")
 
     def logits_of(piece: list[int]) -> Tensor:
@@ -134,7 +135,13 @@ def _observe_windows(answer: Callable[..., Any], ids: list[int], window: int, st
 
     with props.recording(model, most=25) as fed:
         result = answer(logits_of, ids, window, stride)
-    return {"result": result, "calls of logits_of": len(fed)}
+    needed = len(window_starts(len(ids), window, stride))
+    require(
+        len(fed) <= needed,
+        f"You call `logits_of` {len(fed)} times, but window {needed} already reaches the end of the text. "
+        "Call it once for each window, and stop after that window.",
+    )
+    return result
 
 
 def _draw_windows(rng: random.Random) -> Case:

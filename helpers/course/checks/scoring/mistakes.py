@@ -97,6 +97,14 @@ def _apart(encode: Encode, prompt: str, continuation: str) -> Split:
     return encode(prompt), encode(continuation)
 
 
+@for_split_at_join("only the space moved")
+def _space_moved(encode: Encode, prompt: str, continuation: str) -> Split:
+    """You move the prompt's last space to the continuation, and still encode the two parts separately. That cures a
+    join after a space, but not a join inside a word."""
+    stripped = prompt.rstrip()
+    return encode(stripped), encode(prompt[len(stripped) :] + continuation)
+
+
 @for_split_at_join("cut at the prompt's length")
 def _at_prompt_length(encode: Encode, prompt: str, continuation: str) -> Split:
     """You cut after as many tokens as the prompt has alone. A token that spans the join then lands in the context, and
@@ -286,6 +294,14 @@ def _one_error(old: list[float], new: list[float]) -> Interval:
     """You go only one standard error to each side. That interval misses the true change about one time in three."""
     changes = differences(old, new)
     return around(changes, standard_error(changes) / 2)
+
+
+@for_paired_interval("1.96 for 2")
+def _textbook(old: list[float], new: list[float]) -> Interval:
+    """You go 1.96 standard errors to each side. Textbooks use that number, and it is right for a large quiz. This
+    exercise rounds it to 2."""
+    changes = differences(old, new)
+    return around(changes, standard_error(changes) * 1.96 / 2)
 
 
 @for_paired_interval("n for n - 1")
