@@ -14,7 +14,7 @@ from helpers.course.widgets.page import Markup, bar, chip, heading, join, paragr
 
 NUM_FAVOURITES = 6
 NUM_ALLOWED = 3
-ROLE_STYLES = {"user": "blue", "assistant": "orange", "tool": "green"}
+ROLE_STYLES = {"assistant": "orange", "tool": "green"}
 
 
 def replies(texts: Mapping[str, str], fault_of: Callable[[str], str]) -> Markup:
@@ -51,7 +51,7 @@ def mask_explorer(
         shown = dict.fromkeys(before.topk(NUM_FAVOURITES).indices.tolist() + best_allowed)
         rows = [
             [
-                chip(tokenizer.decode(token), "green" if allowed[token] else "red"),
+                chip(tokenizer.decode(token), "green" if allowed[token] else "faint"),
                 _share(before[token], "blue"),
                 _share(after[token], "green") if allowed[token] else "ruled out",
             ]
