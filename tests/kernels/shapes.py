@@ -3,6 +3,7 @@
 from dataclasses import replace
 from math import ceil
 
+import numpy as np
 import torch
 
 from helpers.backends.fast.config import LINEAR_NAMES, ModelConfig
@@ -26,21 +27,28 @@ def with_layers(config, count):
     return replace(config, windows=config.windows[:count], ropes=config.ropes[:count])
 
 
+def untouched_zeros(rows, columns, dtype):
+    """NumPy's zeros cost no time or memory until they are used, and a count reads few of them. torch fills its own."""
+    if torch.get_default_device().type != "cpu":
+        return torch.zeros(rows, columns, dtype=dtype)
+    return torch.from_numpy(np.zeros((rows, columns * dtype.itemsize), np.uint8)).view(dtype)
+
+
 def matrix(weight_format, outputs, inputs, dtype):
     """GPTQ has 4 bits, groups of 128 and act-order."""
-    words = torch.zeros(inputs // 8, outputs, dtype=torch.int32)
+    words = untouched_zeros(inputs // 8, outputs, torch.int32)
     if weight_format == "w8":
-        levels = torch.zeros(outputs, inputs, dtype=torch.int8)
+        levels = untouched_zeros(outputs, inputs, torch.int8)
         return {"weight": levels, "scales": torch.zeros(outputs, inputs // 32, dtype=torch.half)}
     if weight_format in ("w4", "w8a8"):
-        words = words if weight_format == "w4" else torch.zeros(inputs // 4, outputs, dtype=torch.int32)
+        words = words if weight_format == "w4" else untouched_zeros(inputs // 4, outputs, torch.int32)
         return {"weight": words, "scales": torch.zeros(inputs // 32, outputs, dtype=torch.half)}
     if weight_format == "gptq":
         scales = torch.zeros(ceil(inputs / 128), outputs, dtype=torch.half)
         return {"weight": words, "scales": scales, "zeros": scales.to(torch.uint8), "order": torch.arange(inputs)}
     if weight_format == "nf4":
         return {"weight": words, "absmax": torch.zeros(inputs // 64, outputs, dtype=torch.half)}
-    return {"weight": torch.zeros(outputs, inputs, dtype=dtype)}
+    return {"weight": untouched_zeros(outputs, inputs, dtype)}
 
 
 def blank_model(config, weight_format, ops, device, dtype):
