@@ -12,6 +12,10 @@ from helpers.text.grammar import Grammar
 from helpers.text.joining import shared_length
 from helpers.text.replies import Preamble
 
+MAX_BLANK_TOKENS = 3
+"""JSON allows any amount of whitespace, so a model that wants to break a schema could write spaces up to its limit.
+Allowing no whitespace at all makes a small model's answers worse, because it has learned JSON with indents."""
+
 
 class Constraint:
     """A `schema`, a `regex` or `choices`, compiled once for all the replies of a call."""
@@ -49,7 +53,15 @@ class GrammarMask:
         mask = torch.frombuffer(bytearray(bias), dtype=torch.uint8).bool()
         if matcher.is_accepting():  # llguidance knows of one end token, and a model may have several.
             mask[[token for token in self._end_ids if token < len(mask)]] = True
-        return mask
+        return self._without_more_blanks(mask, reply) if self._grammar.name == "schema" else mask
+
+    def _without_more_blanks(self, mask: Bool[Tensor, " vocab"], reply: Sequence[int]) -> Bool[Tensor, " vocab"]:
+        blank_ids = self._grammar.blank_ids
+        if len(reply) < MAX_BLANK_TOKENS or not blank_ids.issuperset(reply[-MAX_BLANK_TOKENS:]):
+            return mask
+        others = mask.clone()
+        others[list(blank_ids)] = False
+        return others if others.any() else mask  # A constant in the schema may hold more spaces.
 
     def _move(self, matcher: LLMatcher, reply: list[int]) -> None:
         if reply[: len(self._consumed)] != self._consumed:

@@ -19,7 +19,7 @@ import nbformat
 from helpers.course.checking.attempt import attempt
 from helpers.course.checking.checker import PUBLIC_SEED, exercises_of
 from helpers.course.checking.judge import rebound
-from helpers.course.lessons import lesson_names, notebook_path, solutions_folder
+from helpers.course.lessons import lesson_named, lesson_names, notebook_path, solutions_folder
 
 EQUIVALENT = tomllib.loads((Path(__file__).parent / "course" / "equivalent_mutants.toml").read_text(encoding="utf-8"))
 PATIENCE = 4  # CPU seconds for one case, after which a mutant counts as looping for ever.
@@ -189,7 +189,7 @@ def survives(mutant):
 
 def main(lessons):
     total = survived = unexplained = 0
-    for lesson in lessons or lesson_names():
+    for lesson in [lesson_named(word) for word in lessons] or lesson_names():
         assert all(map(survives, solutions_of(lesson))), "a solution is rejected, so rejections prove nothing"
         mutants = mutants_of(lesson)
         survivors = [mutant for mutant in mutants if survives(mutant)]

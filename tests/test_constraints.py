@@ -181,9 +181,11 @@ def test_data_in_a_schema_is_left_alone():
 
 
 def test_whitespace_is_bounded():
-    texts = ["[1, 2]", "[1,2]", "[1,  2]", "[ 1]", "[1\n]"]
+    texts = ["[1,2]", "[\n  1, 2\n]", "[1,    2]", "[1\t\t\t\t]"]  # Here each space or tab is a token.
     assert [text for text in texts if accepts(text, schema={"type": "array"})] == texts[:2]
-    assert accepts("[ 1\n]", schema={"type": "array", "x-guidance": {"whitespace_flexible": True}})
+    assert accepts('"      "', schema={"const": "      "})
+    assert accepts("      ", regex=" *")
+    assert not accepts("[ 1]", schema={"type": "array", "x-guidance": {"whitespace_flexible": False}})
 
 
 def test_any_of_the_models_end_tokens_ends_a_complete_reply_only():

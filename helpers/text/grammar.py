@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
 from helpers.errors import UsageError
-from helpers.text.grammar_tokens import grammar_tokenizer
+from helpers.text.grammar_tokens import grammar_tokens
 from helpers.text.messages import check_text
 from helpers.text.replies import Preamble
 from helpers.text.schemas import read_schema
@@ -34,7 +34,7 @@ class Grammar:
         check_text(self._answer_rule, name)
         if len(self._answer_rule) > MAX_CHARACTERS:
             raise UsageError(f"{name} has {len(self._answer_rule):,} characters; shorten it to {MAX_CHARACTERS:,}.")
-        self._tokens: LLTokenizer = grammar_tokenizer(tokenizer, vocab_size, end_ids)
+        self._tokens, self.blank_ids = grammar_tokens(tokenizer, vocab_size, end_ids)
         self._added_tokens: dict[str, int] = tokenizer.added_tokens_encoder
         self._compiled = {Preamble(): self._compile(Preamble())}
 

@@ -2,7 +2,7 @@
 
 import re
 from threading import Lock
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from llguidance import LLTokenizer, TokenizerWrapper
@@ -12,11 +12,18 @@ from helpers.errors import UsageError
 
 BRACKETED = re.compile(r"\[.+\]")
 
-_BUILT: WeakKeyDictionary[Any, dict[object, LLTokenizer]] = WeakKeyDictionary()
+
+class GrammarTokens(NamedTuple):
+    tokenizer: LLTokenizer
+    blank_ids: frozenset[int]
+    """The tokens that hold nothing but whitespace."""
+
+
+_BUILT: WeakKeyDictionary[Any, dict[object, GrammarTokens]] = WeakKeyDictionary()
 _BUILDING = Lock()
 
 
-def grammar_tokenizer(tokenizer: Any, vocab_size: int, end_ids: frozenset[int]) -> LLTokenizer:
+def grammar_tokens(tokenizer: Any, vocab_size: int, end_ids: frozenset[int]) -> GrammarTokens:
     """Build llguidance's tree of the vocabulary once for each model, since that takes about a second."""
     ends = sorted(token for token in end_ids if token < vocab_size)
     if not ends:
@@ -25,7 +32,9 @@ def grammar_tokenizer(tokenizer: Any, vocab_size: int, end_ids: frozenset[int]) 
     with _BUILDING:
         built = _BUILT.setdefault(tokenizer, {})
         if key not in built:
-            built[key] = LLTokenizer(TokenizerWrapper(Vocabulary(tokenizer, vocab_size, ends)))
+            vocabulary = Vocabulary(tokenizer, vocab_size, ends)
+            blank_ids = frozenset(token for token, text in enumerate(vocabulary.tokens) if text.isspace())
+            built[key] = GrammarTokens(LLTokenizer(TokenizerWrapper(vocabulary)), blank_ids)
         return built[key]
 
 

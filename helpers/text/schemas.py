@@ -9,8 +9,6 @@ from helpers.errors import UsageError
 
 EXAMPLE = '{"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}'
 KEYWORDS = {*Draft202012Validator.VALIDATORS, "$schema", "$id", "$defs", "definitions"}
-ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-"""If whitespace were free, a model that wants to write something else could write spaces until it reached the limit."""
 STRICT = {"lenient": False, "coerce_one_of": False}
 
 LEAP_YEAR = r"\d\d(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00"
@@ -36,7 +34,7 @@ def read_schema(schema: Any) -> dict[str, Any]:
         raise UsageError(f"schema has only the keys {list(copy)!r:.60}, which allow any JSON; write it as {EXAMPLE}.")
     _tighten_formats(copy)
     own_settings = copy.get("x-guidance")
-    settings = own_settings if isinstance(own_settings, dict) else ONE_LINE
+    settings = own_settings if isinstance(own_settings, dict) else {}
     return copy | {"x-guidance": settings | STRICT}
 
 
