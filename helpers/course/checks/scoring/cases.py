@@ -28,7 +28,8 @@ from helpers.course.checks.scoring.reference import (
 
 def _draw_logits(rng: random.Random) -> Case:
     length, vocab = rng.randint(2, 7), rng.randint(2, 7)
-    return 2 * torch.randn(length, vocab, generator=props.generator(rng)), rng.choices(range(vocab), k=length)
+    spread = rng.choice([2, 2, 100])  # At 100, many probabilities are too small for fp32.
+    return spread * torch.randn(length, vocab, generator=props.generator(rng)), rng.choices(range(vocab), k=length)
 
 
 TOKEN_LOGPROBS = Exercise(

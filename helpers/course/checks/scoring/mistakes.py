@@ -81,6 +81,13 @@ def _underflow(logits: Tensor, ids: list[int]) -> Tensor:
     return _picked(logits[:-1].softmax(dim=-1), ids[1:]).log()
 
 
+@for_token_logprobs("small number added")
+def _floored(logits: Tensor, ids: list[int]) -> Tensor:
+    """You add a small number to each probability before the logarithm. All very unlikely tokens then get the same
+    logprob, so you could not tell which of two bad choices is worse. `log_softmax` needs no such number."""
+    return (_picked(logits[:-1].softmax(dim=-1), ids[1:]) + 1e-10).log()
+
+
 # split_at_join
 
 for_split_at_join = Mistakes()
@@ -128,6 +135,14 @@ def _all_matches(encode: Encode, prompt: str, continuation: str) -> Split:
     return _cut(whole, sum(a == b for a, b in zip(encode(prompt), whole, strict=False)))
 
 
+@for_split_at_join("one short when nothing differs")
+def _one_short(encode: Encode, prompt: str, continuation: str) -> Split:
+    """When all of the prompt's tokens agree with the whole text's, you score the prompt's last token too. A loop that
+    ends with no `break` leaves its index on the last position, and not after it."""
+    context, scored = split_at_join(encode, prompt, continuation)
+    return _cut(context + scored, min(len(context), min(len(encode(prompt)), len(context + scored)) - 1))
+
+
 @for_split_at_join("whole prompt kept")
 def _prompt_kept(encode: Encode, prompt: str, continuation: str) -> Split:
     """Your context is all of the prompt's own tokens. The token that spans the join holds the end of the prompt too,
@@ -155,8 +170,8 @@ def _per_token(logprobs: list[list[float]], choices: list[str], per_character: b
 
 @for_best_choice("never divided")
 def _never_divided(logprobs: list[list[float]], choices: list[str], per_character: bool) -> int:
-    """You compare the sums even when `per_character` is true. Every token lowers a sum, so short choices are
-    favoured."""
+    """When `per_character` is true, you rank the choices as their sums do. You either don't divide, or you divide every
+    sum by the same number, such as `len(choices)`. Every token lowers a sum, so short choices are favoured."""
     return best_choice(logprobs, choices, False)
 
 
@@ -165,6 +180,13 @@ def _always_divided(logprobs: list[list[float]], choices: list[str], per_charact
     """You divide by the length even when `per_character` is false. The plain sum is the logprob of the whole choice,
     and a caller must be able to ask for it."""
     return best_choice(logprobs, choices, True)
+
+
+@for_best_choice("always the first choice")
+def _always_first(logprobs: list[list[float]], choices: list[str], per_character: bool) -> int:
+    """You always return 0. That happens if the best score so far starts at 0: logprobs are negative, so no choice can
+    beat it."""
+    return 0
 
 
 @for_best_choice("first token only")
@@ -245,6 +267,14 @@ def _one_lost(logits_of: LogitsOf, ids: list[int], window: int, stride: int) -> 
     return torch.cat([first, *(logprobs[window - stride :] for logprobs in later)])
 
 
+@for_windowed_logprobs("stride taken for the overlap")
+def _stride_skipped(logits_of: LogitsOf, ids: list[int], window: int, stride: int) -> Tensor:
+    """You skip as if the windows overlapped by `stride` tokens. The stride is how far a window moves, so the overlap
+    is the rest of the window. The two are equal only when the stride is half of the window."""
+    first, *later = _each_window(logits_of, ids, window, stride)
+    return torch.cat([first, *(logprobs[stride - 1 :] for logprobs in later)])
+
+
 @for_windowed_logprobs("short last window repeats tokens")
 def _last_stride(logits_of: LogitsOf, ids: list[int], window: int, stride: int) -> Tensor:
     """You keep the last `stride` logprobs of every later window. The last window may be short and have fewer new
@@ -287,6 +317,14 @@ def _over_n(old: list[float], new: list[float]) -> Interval:
     100 questions, your interval would be 10 times too narrow, and noise would look like a winner."""
     changes = differences(old, new)
     return around(changes, statistics.stdev(changes) / len(changes))
+
+
+@for_paired_interval("variance for standard deviation")
+def _variance(old: list[float], new: list[float]) -> Interval:
+    """You use the variance, which is the square of the standard deviation. Its unit is the square of the scores' unit,
+    so it can't be added to a mean."""
+    changes = differences(old, new)
+    return around(changes, statistics.variance(changes) / math.sqrt(len(changes)))
 
 
 @for_paired_interval("one standard error")
@@ -349,8 +387,8 @@ def _mean_only(old: list[float], new: list[float], margin: float) -> str:
 
 @for_gate("line at zero")
 def _no_margin(old: list[float], new: list[float], margin: float) -> str:
-    """You compare the interval with 0, and not with minus the margin. With enough questions, even a loss that is too
-    small to matter would fail."""
+    """Your verdicts are those of a line at or very near 0, whatever `margin` is. The line belongs at `-margin`.
+    With enough questions, even a loss that is too small to matter would fail."""
     return gate(old, new, 0)
 
 
@@ -359,6 +397,30 @@ def _positive_margin(old: list[float], new: list[float], margin: float) -> str:
     """You put the line at `margin`, so the new model must be better than the old one. A loss is a negative change, and
     the line belongs at `-margin`."""
     return gate(old, new, -margin)
+
+
+@for_gate("fails every loss that can't pass")
+def _fails_below_zero(old: list[float], new: list[float], margin: float) -> str:
+    """You fail a model whose interval is below 0, although it still reaches the line. That model is worse, but its
+    loss may be smaller than the margin. Use the same line for both verdicts."""
+    result = gate(old, new, margin)
+    is_worse = enough_differ(old, new) and paired_interval(old, new)[1] < 0
+    return "fail" if result == "can't tell" and is_worse else result
+
+
+@for_gate("ten differences not enough")
+def _eleven_needed(old: list[float], new: list[float], margin: float) -> str:
+    """You say "can't tell" when the scores differ on exactly 10 questions. The rule is for fewer than 10."""
+    num_different = sum(change != 0 for change in differences(old, new))
+    return gate(old, new, margin) if num_different > FEWEST_DIFFERENCES else "can't tell"
+
+
+@for_gate("only losses counted")
+def _losses_counted(old: list[float], new: list[float], margin: float) -> str:
+    """You count only the questions on which the new score is lower. A gain is a difference too, and with your count a
+    model that is clearly better could never pass."""
+    num_losses = sum(change < 0 for change in differences(old, new))
+    return gate(old, new, margin) if num_losses >= FEWEST_DIFFERENCES else "can't tell"
 
 
 @for_gate("too few differences trusted")

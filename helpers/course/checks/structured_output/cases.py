@@ -86,6 +86,7 @@ TOKEN_MASK = Exercise(
         *((*_LAUGH, state, _VOCAB, _END) for state in range(4)),
         (*_LAUGH, 2, ["", "", "h", "a"], 1),
         (*_ROUND_TRIP, 1, ["a", "b", "ba", ""], 3),
+        ({0: {" ": 1}, 1: {}}, {1}, 0, ["a", " ", ""], 2),
     ],
     draw=_draw_mask,
     draws=40,
@@ -202,9 +203,11 @@ FORCED_TOKENS = Exercise(
         (*_IS_A_OR_B, 1, ["i", "s", " ", "A", "B", " B"]),
         (*_IS_A_OR_B, 3, ["is", " ", "A", "B"]),
         ({0: {"a": 1}, 1: {"a": 2}, 2: {"b": 3, "c": 3}, 3: {}}, {3}, 0, ["a", "b", "c", "ab"]),
+        ({0: {"a": 1}, 1: {"b": 0, "c": 2}, 2: {}}, {2}, 0, ["a", "b", "c", "ab"]),
+        ({0: {"a": 1}, 1: {"b": 2, "c": 3}, 2: {"c": 3}, 3: {}}, {3}, 0, ["a", "b", "c", "ab"]),
     ],
-    draw=lambda rng: (*_draw_forced_text(rng), props.any_vocab(rng, num_longer=8, num_controls=1)),
-    draws=80,
+    draw=lambda rng: (*_draw_forced_text(rng), props.any_vocab(rng, num_longer=14, num_controls=1)),
+    draws=300,
     run=_observe_forcing,
     shown=_showing("state", "vocab"),
     note="In this check, `encode` always takes the longest token that fits.",
@@ -238,7 +241,8 @@ def _draw_text(rng: random.Random) -> Case:
     malformed = [written[:-1], repr(call), *map(json.dumps, wrong_forms)]
     well_formed = [_tagged(written), _tagged(f"\n{written}\n"), _tagged(written) + _tagged(_draw_call(rng))]
     untagged = [written, f"<tool_call>{written}", f"{written}</tool_call>"]
-    middle = rng.choice([*well_formed * 3, *untagged, *map(_tagged, malformed)])
+    misleading = [_tagged([1, 2]) + _tagged(written), f"</tool_call>{_tagged(written)}"]
+    middle = rng.choice([*well_formed * 3, *untagged, *misleading, *map(_tagged, malformed)])
     return (rng.choice(["", "", "Let me look. "]) + middle + rng.choice(["", "", " Done."]),)
 
 
@@ -264,6 +268,8 @@ PARSE_TOOL_CALL = Exercise(
             _tagged(_call(["today"])),
             _tagged(f"\n{json.dumps(_call('find', exact=True))}\n"),
             _tagged(_TODAY) + _tagged(_call("stock", item="lamps")),
+            _tagged("[1, 2]") + _tagged(_TODAY),
+            f"</tool_call>{_tagged(_TODAY)}",
         ]
     ],
     draw=_draw_text,
@@ -324,7 +330,7 @@ def _observe_loop(answer: Answer, messages: Messages, max_rounds: int, replies: 
 def _draw_loop(rng: random.Random) -> Case:
     calls = [rng.choice(["", "Wait. "]) + _tagged(_draw_call(rng)) for _ in range(rng.randint(0, 3))]
     system = [{"role": "system", "content": "Be brief."}] * rng.randint(0, 1)
-    return [*system, *_QUESTION], rng.randint(1, 4), [*calls, rng.choice(["Done.", _tagged(_TODAY[:-1])])]
+    return [*system, *_QUESTION], rng.randint(1, 4), [*calls, rng.choice(["Done.", " Done.\n", _tagged(_TODAY[:-1])])]
 
 
 _QUESTION = [{"role": "user", "content": "Day?"}]
@@ -333,6 +339,7 @@ TOOL_LOOP = Exercise(
     reference=tool_loop,
     examples=[
         (_QUESTION, 3, ["Monday."]),
+        (_QUESTION, 3, ["Monday.\n"]),
         (_QUESTION, 3, [_tagged(_TODAY), "Monday."]),
         (_QUESTION, 1, [_tagged(_TODAY), "Monday."]),
         (_QUESTION, 3, [_tagged(_call("day")), _tagged(_TODAY), "Monday."]),

@@ -107,6 +107,21 @@ def _never_ending(machine: Machine, state: int, vocab: list[str], end_id: int) -
     return token_mask(Machine(machine.moves, set()), state, vocab, end_id)
 
 
+@for_token_mask("token must end the text")
+def _only_accepting(machine: Machine, state: int, vocab: list[str], end_id: int) -> Tensor:
+    """You allow a token only if it leads to an accepting state. A token is only a part of the reply, so it may stop in
+    any state."""
+    accepting = machine.accepting
+    return _mask_by(lambda text: walk(machine, state, text) in accepting, vocab, end_id, state in accepting)
+
+
+@for_token_mask("whitespace taken for a control token")
+def _without_blanks(machine: Machine, state: int, vocab: list[str], end_id: int) -> Tensor:
+    """You rule out a token that has only spaces. Only an empty text marks a control token, and JSON needs its spaces
+    and newlines."""
+    return token_mask(machine, state, [text if text.strip() else "" for text in vocab], end_id)
+
+
 @for_token_mask("control tokens allowed")
 def _with_controls(machine: Machine, state: int, vocab: list[str], end_id: int) -> Tensor:
     """You allow control tokens other than the end token. Their text is empty, so `walk` finds nothing to refuse. The
@@ -294,6 +309,29 @@ def _from_the_last_state(machine: Machine, state: int, vocab: list[str], encode:
     return _held_back_if(lambda last, other: walk(machine, state, text + other) is not None, text, vocab, encode)
 
 
+def _replacement_must(is_allowed: Callable[[Any], Any], machine: Machine, state: int, *rest: Any) -> list[int]:
+    """`is_allowed` gets the state that a longer token leads to, in place of the last token."""
+    text = forced_text(machine, state)
+
+    def can_grow(last: str, other: str) -> bool:
+        return bool(is_allowed(walk(machine, state, text.removesuffix(last) + other)))
+
+    return _held_back_if(can_grow, text, *rest)
+
+
+@for_forced_tokens("state 0 taken for a refusal")
+def _growing_into_zero(machine: Machine, state: int, vocab: list[str], encode: Encode) -> list[int]:
+    """You overlook a longer token that leads to state 0. Python counts 0 as false, so compare with `is not None`."""
+    return _replacement_must(bool, machine, state, vocab, encode)
+
+
+@for_forced_tokens("longer token must end the text")
+def _growing_to_the_end(machine: Machine, state: int, vocab: list[str], encode: Encode) -> list[int]:
+    """You count a longer token only if it leads to an accepting state. The machine allows a token that stops in any
+    state."""
+    return _replacement_must(machine.accepting.__contains__, machine, state, vocab, encode)
+
+
 # parse_tool_call
 
 for_parse_tool_call = Mistakes()
@@ -348,6 +386,14 @@ def _keys_only(reply: str) -> Call | None:
     a dict, or they can't be used to call a function."""
     call = _any_json.function(reply)
     return call if isinstance(call, dict) and {"name", "arguments"} <= call.keys() else None
+
+
+@for_parse_tool_call("call with no arguments refused")
+def _needs_arguments(reply: str) -> Call | None:
+    """You refuse a call whose arguments are `{}`. Python counts an empty dict as false, but some tools take no
+    arguments. Test the type with `isinstance`."""
+    call = parse_tool_call(reply)
+    return call if call and call["arguments"] else None
 
 
 @for_parse_tool_call("read as Python")
@@ -453,6 +499,13 @@ def _as_the_user(ask: Ask, messages: Messages, tools: Tools, max_rounds: int) ->
     """You give a tool's result the role "user". The model would take whatever a tool returns for the user's words."""
     conversation = tool_loop(ask, messages, tools, max_rounds)
     return [message | {"role": "user"} if message["role"] == "tool" else message for message in conversation]
+
+
+@for_tool_loop("reply changed")
+def _stripping(ask: Ask, messages: Messages, tools: Tools, max_rounds: int) -> Messages:
+    """You strip the whitespace from a reply before you record it. The next prompt would then differ from what the
+    model wrote, and less of its KV cache could be used again."""
+    return tool_loop(lambda conversation: ask(conversation).strip(), messages, tools, max_rounds)
 
 
 @for_tool_loop("no limit on rounds")

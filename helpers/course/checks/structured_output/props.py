@@ -13,7 +13,7 @@ from helpers.course.checks.structured_output.reference import Tools
 from helpers.course.structured_output.machines import Machine
 
 Moves = dict[int, dict[str, int]]
-LETTERS = "abc"
+LETTERS = "ab "  # A space is a character like any other.
 
 
 def any_machine(rng: random.Random) -> tuple[Moves, set[int]]:
@@ -24,13 +24,14 @@ def any_machine(rng: random.Random) -> tuple[Moves, set[int]]:
 
 
 def chain_machine(rng: random.Random) -> tuple[Moves, set[int]]:
-    """Every move leads to a later state, and most states have only one move."""
+    """It has no loop, and most states have only one move. The states' numbers say nothing about their order."""
     last = rng.randint(3, 6)
-    moves: Moves = {}
-    for state in range(last):
+    states = rng.sample(range(last + 1), last + 1)
+    moves: Moves = {states[last]: {}}
+    for place in range(last):
         characters = sorted(rng.sample(LETTERS, rng.choice([1, 1, 1, 2])))
-        moves[state] = {character: min(last, state + rng.choice([1, 1, 1, 2])) for character in characters}
-    return moves | {last: {}}, {last, rng.randint(1, last)}
+        moves[states[place]] = {each: states[min(last, place + rng.choice([1, 1, 1, 2]))] for each in characters}
+    return dict(sorted(moves.items())), {states[last], rng.choice(states[1:])}
 
 
 def any_vocab(rng: random.Random, num_longer: int, num_controls: int) -> list[str]:
