@@ -16,6 +16,7 @@ import helpers
 from helpers import UsageError
 from helpers.constraints import Constraint
 from helpers.course.tiny import chatml_tokenizer, llama3_tokenizer, tiny_model
+from helpers.text.schemas import read_schema
 from helpers.text.templates import Preamble
 from tests.support import GPT2, SMOL, fast_copy, tiny_lm, user
 from tests.test_speculative import near_copy
@@ -176,6 +177,12 @@ def test_dates_and_times_exist(kind, valid, invalid):
     assert [text for text in valid + invalid if accepts(json.dumps({"enum": [text]}), schema=schema)] == valid
 
 
+def test_a_huge_bound_on_an_array_is_lowered_before_it_is_compiled():
+    schema = {"type": "array", "maxItems": 2**31 - 1}
+    assert read_schema(schema)["maxItems"] == 10_000
+    assert accepts("[1, 2]", schema=schema)
+
+
 def test_data_in_a_schema_is_left_alone():
     assert accepts('{"format": "date"}', schema={"const": {"format": "date"}})
 
@@ -239,6 +246,8 @@ def test_a_model_that_reasons_first_gives_a_valid_answer(tags, special, prompt_e
         ({"schema": {"type": "string", "format": "colour"}}, "colour"),
         ({"schema": {"$ref": "other.json"}}, "other.json"),
         ({"schema": {"type": "integer", "minimum": 5, "maximum": 2}}, "minimum"),
+        ({"schema": {"items": {"minItems": 10**5}}}, "minItems and maxItems are too large"),
+        ({"schema": {"prefixItems": [{"maxItems": 9_000}] * 30}}, "their sum to 200,000"),
         ({"schema": {"name": "string"}}, "allow any JSON"),
         ({"schema": "pet.json"}, "not JSON"),
         ({"schema": {"enum": {1, 2}}}, "not JSON"),

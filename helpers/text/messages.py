@@ -36,7 +36,7 @@ def standard_messages(messages: object, reasoning_key: str = REASONING_KEYS[0]) 
     if not isinstance(messages, list | tuple):
         raise UsageError(
             f"a prompt can't be a {type(messages).__name__}; pass a string, or a list of messages "
-            "such as [{'role': 'user', 'content': 'Hi'}]."
+            "such as [{'role': 'user', 'content': 'Hi'}]. Token ids must be one flat list."
         )
     standard = [_standard(message, f"message {index}", reasoning_key) for index, message in enumerate(messages)]
     num_calls = 0
