@@ -14,7 +14,7 @@ from helpers.text.replies import Preamble
 
 MAX_BLANK_TOKENS = 3
 """JSON allows any amount of whitespace, so a model that wants to break a schema could write spaces up to its limit.
-Allowing no whitespace at all makes a small model's answers worse, because it has learned JSON with indents."""
+Allowing no whitespace at all makes a small model's answers worse, because models learn JSON with indents."""
 
 
 class Constraint:
@@ -33,14 +33,14 @@ class GrammarMask:
 
     def __init__(self, grammar: Grammar, preamble: Preamble, end_ids: frozenset[int]) -> None:
         self._grammar, self._preamble, self._end_ids = grammar, preamble, end_ids
-        self._matcher: LLMatcher | None = None  # It is made at the first token, so a waiting request takes no memory.
+        self._matcher: LLMatcher | None = None  # Made for the first token, so that a waiting request holds no matcher.
         self._consumed: list[int] = []
 
     def allowed(self, reply: Sequence[int]) -> Bool[Tensor, " vocab"]:
         """Mark the tokens that can follow `reply`. An end token is among them only if the reply is complete.
 
-        A draft may break the grammar, or run past an end token. The mask is then that of the last valid position,
-        and does no harm, because the draft is cut there.
+        A draft may break the grammar, or run past an end token. The result is then the mask for the last valid
+        position. No token is chosen with that mask, because the draft is cut at that position.
         """
         matcher, self._matcher = self._matcher, None  # After Ctrl-C in this call, the next call starts afresh.
         if matcher is None:

@@ -124,8 +124,8 @@ class LanguageModel:
     ) -> list[Score]:
         """Give the logprob of each continuation after the prompt, which is computed once.
 
-        The two are encoded as one text, and a token that spans the join is scored whole. After messages, a continuation
-        is the start of the assistant's reply. An empty prompt means the start of a text.
+        The prompt and a continuation are encoded as one text, and a token that spans their join is scored whole. After
+        messages, a continuation is the start of the assistant's reply. An empty prompt means the start of a text.
         """
         chat_template = Template(self.tokenizer, template).using(tools, template_args)
         return score(self.backend, chat_template, prompt, continuations)

@@ -44,7 +44,7 @@ class Engine:
         return len(self.scheduler.waiting) + len(self.scheduler.running)
 
     def add(self, request: Request, drafter: Drafter | None = None) -> None:
-        """Queue a request. With a drafter, it runs alone."""
+        """Queue a request. A request that has a drafter runs alone."""
         if drafter:
             self._speculators[request] = Speculator(drafter)
             request.runs_alone = True

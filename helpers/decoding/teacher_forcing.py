@@ -16,7 +16,7 @@ MAX_LOGITS = 256
 MAX_GROUP_TOKENS = 8192
 """The most tokens that a group's sequences hold together, because a static batch copies the context for each one."""
 MAIN_SEQUENCE = 0
-PAD_ID = 0
+PAD_ID = 0  # The logits at padding are never read, so any id will do.
 
 
 class Forced(NamedTuple):
@@ -56,7 +56,7 @@ class TeacherForcing:
 
     def _feed(self, tokens: list[int], num_logits: int) -> Float[Tensor, "position vocab"]:
         """Make the main sequence hold `tokens`, and return the logits of the last few."""
-        reusable = tokens[: len(tokens) - num_logits + 1]  # `reuse_prefix` always leaves the last of these to feed.
+        reusable = tokens[: len(tokens) - num_logits + 1]  # `reuse_prefix` always leaves the last token to be fed.
         num_cached = self._cache.reuse_prefix(MAIN_SEQUENCE, reusable)
         return self._backend.forward(self._cache, {MAIN_SEQUENCE: tokens[num_cached:]}, last=num_logits)[0]
 

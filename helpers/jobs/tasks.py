@@ -11,8 +11,8 @@ from helpers.errors import UsageError
 from helpers.jobs.cells import read_cell
 from helpers.jobs.rows import EXAMPLE, Row
 from helpers.jobs.settings import Settings
-from helpers.openai_format.requests import CONSTRAINTS, is_chat, read_body, read_options
-from helpers.options import Options
+from helpers.openai_format.requests import is_chat, read_body, read_options
+from helpers.options import CONSTRAINTS, Options
 from helpers.scoring import Score, score
 from helpers.text.formats import call_syntax, reasoning_syntax
 from helpers.text.templates import Template

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from helpers.errors import UsageError, require_count
-from helpers.options import SAMPLING_OPTIONS
+from helpers.options import CONSTRAINTS, SAMPLING_OPTIONS
 
 CHAT, COMPLETIONS = "/chat/completions", "/completions"
-CONSTRAINTS = ("schema", "regex", "choices")
 ALIASES = {
     "max_tokens": "max_new_tokens",
     "max_completion_tokens": "max_new_tokens",

@@ -3,6 +3,7 @@
 They are recognised from the template and the vocabulary, which a fine-tune or a GGUF file keeps under any name.
 """
 
+import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -29,6 +30,10 @@ HARMONY = ReasoningSyntax("<|channel|>analysis<|message|>", "<|end|><|start|>ass
 
 CALLS_BY_SIGN = {"<|tool_call>": GEMMA, "<tool_call>": QWEN, "[TOOL_CALLS]": MISTRAL, "<|start_header_id|>": LLAMA}
 """The first of these that a template holds decides. Llama is last, since many of its fine-tunes use Qwen's tags."""
+
+BRACKETED = re.compile(r"<.*>|\[.+\]", re.DOTALL)
+"""Under a constraint, an added token such as <think> or [THINK] is a control token, even if it is not marked special.
+The grammar and the reply's parser must agree on this rule."""
 
 
 def reasoning_syntax(tokenizer: Any, jinja: str, added_tokens: Collection[str]) -> ReasoningSyntax | None:

@@ -67,8 +67,8 @@ class Grammar:
         if preamble.open_reasoning is None:
             return [f"start: {answer}"]
         closing = self._symbols(preamble.close_reasoning)
-        thoughts = f"thoughts: {ANY_TEXT}"  # Any text holds no control token, so a control token ends the thoughts.
-        if closing[0].startswith('"'):  # A tag in ordinary tokens ends them where it first appears.
+        thoughts = f"thoughts: {ANY_TEXT}"  # ANY_TEXT matches no control token, so a control token ends the thoughts.
+        if closing[0].startswith('"'):  # A tag that has no token of its own ends the thoughts at its first spelling.
             tag = preamble.close_reasoning.rstrip()
             thoughts = f"thoughts[lazy]: {ANY_TEXT} {_string(tag)}"
             closing = self._symbols(preamble.close_reasoning.removeprefix(tag))
@@ -99,7 +99,7 @@ def regex_rule(regex: Any) -> str:
     if not isinstance(regex, str) or not regex:
         raise UsageError(f"regex is {regex!r:.60}; pass a regular expression as a string, such as r'\\d+'.")
     check_text(regex, "regex")
-    if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance would drop it silently.
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance would silently drop a last backslash.
         raise UsageError("regex ends with a lone backslash; remove it, or write two to match one.")
     return f"/{regex_to_lark(regex, use_ascii='d')}/"  # Otherwise \d would allow the digits of every script.
 

@@ -1,6 +1,5 @@
 """A tokenizer as llguidance needs it: the bytes of each token, and a way to encode text that the grammar forces."""
 
-import re
 from threading import Lock
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -9,8 +8,7 @@ from llguidance import LLTokenizer, TokenizerWrapper
 from llguidance.hf import from_tokenizer
 
 from helpers.errors import UsageError
-
-BRACKETED = re.compile(r"\[.+\]")
+from helpers.text.formats import BRACKETED
 
 
 class GrammarTokens(NamedTuple):
@@ -39,10 +37,10 @@ def grammar_tokens(tokenizer: Any, vocab_size: int, end_ids: frozenset[int]) -> 
 
 
 class Vocabulary:
-    """What `TokenizerWrapper` reads. It has as many tokens as the model has logits, whatever the tokenizer has.
+    """What `TokenizerWrapper` reads: one token for each of the model's logits, however many tokens the tokenizer has.
 
-    llguidance can read a tokenizer by itself. But where a grammar forces the text "<|im_end|>", it then forces that
-    control token, which ends the reply.
+    llguidance can read a tokenizer without this class. But if a grammar forces the text "<|im_end|>", llguidance then
+    forces the control token with that spelling, which ends the reply.
     """
 
     bos_token_id = None
@@ -59,7 +57,6 @@ class Vocabulary:
         self.eos_token_id = end_ids[0]
         self.tokens = [self._reader.decode_bytes([token]) for token in range(vocab_size)]
         self._not_text = {*end_ids, *filter(self._reader.is_special_token, range(size))}
-        # llguidance takes any added token like <think> for a control token. Mistral writes its own like [THINK].
         self._not_text |= {token for text, token in tokenizer.added_tokens_encoder.items() if BRACKETED.fullmatch(text)}
         self.special_token_ids = sorted(token for token in self._not_text if token < vocab_size)
 

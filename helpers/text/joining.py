@@ -1,8 +1,8 @@
 """Which tokens are scored when a continuation follows a prompt.
 
 A tokenizer does not cut a text where the prompt happens to end. "The answer is " ends with a token for the space, and
-"The answer is Paris" has one token for " Paris". So the two are encoded as one text, and the scored tokens start
-where that text's tokens first differ from the prompt's own.
+"The answer is Paris" has one token for " Paris". So the prompt and the continuation are encoded as one text, and the
+scored tokens start where that text's tokens first differ from the prompt's own tokens.
 """
 
 from typing import Any

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from helpers.text.encoding import Encoder
-from helpers.text.formats import HARMONY, call_syntax, reasoning_syntax
+from helpers.text.formats import BRACKETED, HARMONY, call_syntax, reasoning_syntax
 from helpers.text.harmony import OPEN_ANSWER, HarmonyParser
 from helpers.text.messages import Message, standard_messages
 from helpers.text.parsing import Parser, Start, TagParser
@@ -92,7 +92,7 @@ class ReplyFormat:
         if not (self._thinking or calls):
             return None
         added = self._added
-        if constrained:  # A grammar lets the model spell out an unmarked token, unless it is written <so> or [so].
-            bracketed = {tag for tag in added if tag[0] + tag[-1] in ("<>", "[]")}
+        if constrained:  # A grammar lets the model spell out an unmarked token, unless the token is bracketed.
+            bracketed = set(filter(BRACKETED.fullmatch, added))
             added = {tag: added[tag] for tag in self._special | bracketed}
         return TagParser(self._thinking, calls, self._renderer.tools, added, start, verbatim=constrained)

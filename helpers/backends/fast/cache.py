@@ -54,7 +54,7 @@ class PagedCache:
             return cached.num_reused
 
     def fork(self, parent: int, child: int) -> int:
-        """The two share the parent's full blocks, which the store finds by their hashes."""
+        """The child shares the parent's full blocks, which the store finds by their hashes."""
         any_token = 0  # `reuse_prefix` never reuses the last token that it is given.
         return self.reuse_prefix(child, [*self.sequences[parent].tokens, any_token])
 

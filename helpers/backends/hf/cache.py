@@ -58,7 +58,7 @@ class PaddedCache:
         return length
 
     def fork(self, parent: int, child: int) -> int:
-        """The child points at the parent's row, and `line_up` copies that row before either one writes to it."""
+        """The child points at the parent's row, and `line_up` copies that row before either sequence writes to it."""
         held = self.sequences[parent]
         batch = None if self.traits.has_own_cache else held.batch  # A model's own kind of cache can't be copied.
         self.sequences[child] = replace(held, tokens=list(held.tokens), batch=batch, fingerprint=None)
@@ -114,8 +114,8 @@ class PaddedCache:
         batch = members[0].batch
         is_unchanged = all(held.batch is batch and held.row == row for row, held in enumerate(members))
         num_holders = sum(held.batch is batch for held in self.sequences.values())
-        is_private = batch is not None and not batch.is_prefix and num_holders == len(members)
-        if batch and is_private and is_unchanged and batch.padding == padding and width > num_new:
+        is_shared = num_holders > len(members) or (batch and batch.is_prefix)  # With a fork, or with later requests.
+        if batch and is_unchanged and not is_shared and batch.padding == padding and width > num_new:
             batch.rewind(width - num_new)
             return batch
 
