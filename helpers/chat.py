@@ -9,7 +9,8 @@ from helpers.completion import Completion, Piece, Reply
 from helpers.decoding.backend import Backend
 from helpers.decoding.speculative import Drafter
 from helpers.errors import UsageError, require_count
-from helpers.options import DEFAULT_MAX_NEW_TOKENS, Options, make_drafter
+from helpers.option_checks import make_drafter
+from helpers.options import DEFAULT_MAX_NEW_TOKENS, Options
 from helpers.text.messages import SYSTEM_ROLES, Message, check_messages
 from helpers.text.templates import Template
 from helpers.text.tools import standard_calls

@@ -1,6 +1,5 @@
 """The front door: prompts in, completions out."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, Self
@@ -57,6 +56,11 @@ class LanguageModel:
         regex: str | None = None,
         choices: Sequence[str] | None = None,
         progress: bool = False,
+        frequency_penalty: float | None = None,
+        presence_penalty: float | None = None,
+        logit_bias: Mapping[Any, float] | None = None,
+        ignore_eos: bool = False,
+        prompt_logprobs: int | None = None,
     ) -> list[Completion]:
         """Complete each prompt: a string or token ids, continued as they are, or a list of messages.
 
@@ -66,6 +70,9 @@ class LanguageModel:
 
         `logprobs=k` reports each token's logprob and the best k tokens. `tools` and `template_args` go to the chat
         template. With a JSON `schema`, a `regex` or `choices`, a reply can stop only where it fits that constraint.
+
+        The frequency and presence penalties count only the reply's own tokens. `logit_bias` is {token id: number}.
+        With `ignore_eos`, end tokens don't end a reply. `prompt_logprobs=k` is `logprobs=k` for the prompt's tokens.
         """
         prompts = _as_list_of_prompts(prompts)
         engine = self.engine(DEFAULT_BATCH_SIZE if batch_size is None else batch_size)
@@ -86,8 +93,13 @@ class LanguageModel:
             top_p=top_p,
             min_p=min_p,
             repetition_penalty=repetition_penalty,
+            frequency_penalty=frequency_penalty,
+            presence_penalty=presence_penalty,
+            logit_bias=logit_bias,
+            ignore_eos=ignore_eos,
+            prompt_logprobs=prompt_logprobs,
         )
-        replies = _start_all(options, prompts, max_new_tokens, seed)
+        replies = options.start_all(prompts, max_new_tokens, seed)
 
         # Longest first: neighbours then need little padding, and a call that is too big for the memory fails early.
         for reply in sorted(replies, key=lambda reply: -len(reply.request.prompt)):
@@ -168,30 +180,8 @@ def _as_list_of_prompts(prompts: Any) -> list[Prompt]:
     return list(prompts)
 
 
-def _start_all(options: Options, prompts: list[Prompt], max_new_tokens: Any, seed: Any) -> list[Reply]:
-    """Check and encode every prompt before any is run, so that a bad one wastes no work."""
-    limits = _one_each("max_new_tokens", max_new_tokens, prompts)
-    seeds = _one_each("seed", seed, prompts)
-    copies: Counter[tuple[int, ...]] = Counter()
-    replies = []
-    for row, prompt in enumerate(prompts):
-        with blaming(f"Row {row}"):
-            reply = options.start(prompt, limits[row], seeds[row], lambda ids: copies[tuple(ids)])
-        if not isinstance(seed, Iterable):  # With a seed for each prompt, equal seeds give equal samples.
-            copies[tuple(reply.request.prompt)] += 1
-        replies.append(reply)
-    return replies
-
-
 def _raise_first_error(finished: list[Reply], replies: list[Reply]) -> None:
     for reply in finished:
         if reply.error:
             with blaming(f"Row {replies.index(reply)}"):
                 raise reply.error
-
-
-def _one_each(name: str, value: Any, prompts: list[Prompt]) -> list[Any]:
-    values = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value] * len(prompts)
-    if len(values) != len(prompts):
-        raise UsageError(f"{name} has {len(values)} values for {len(prompts)} prompts; pass one, or one for each.")
-    return values

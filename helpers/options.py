@@ -1,8 +1,8 @@
 """The options of a call, checked once, and how they turn a prompt into a request."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
-from difflib import get_close_matches
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -10,11 +10,10 @@ import torch
 
 from helpers.completion import Reply
 from helpers.decoding.backend import Backend
-from helpers.decoding.drafts import LookupDrafter, ModelDrafter
 from helpers.decoding.request import Request
 from helpers.decoding.sampling import Sampling, request_seed
-from helpers.decoding.speculative import Drafter
-from helpers.errors import UsageError, require_count
+from helpers.errors import UsageError, blaming, require_count
+from helpers.option_checks import check_logprobs, check_stop_ids, check_stops, make_drafter, one_each, refuse_option
 from helpers.text.messages import Prompt
 from helpers.text.templates import Template
 from helpers.text.token_ids import as_token_ids, check_token_ids
@@ -23,9 +22,18 @@ if TYPE_CHECKING:
     from helpers.constraints import Constraint
 
 DEFAULT_MAX_NEW_TOKENS = 256
-MAX_LOGPROBS = 1000
 SAMPLING_OPTIONS = [option.name for option in fields(Sampling)]
-OTHER_OPTIONS = ["stop", "stop_ids", "seed", "draft", "logprobs", "tools", "template_args"]
+OTHER_OPTIONS = [
+    "stop",
+    "stop_ids",
+    "seed",
+    "draft",
+    "logprobs",
+    "tools",
+    "template_args",
+    "ignore_eos",
+    "prompt_logprobs",
+]
 CONSTRAINTS = ["schema", "regex", "choices"]
 
 
@@ -47,22 +55,29 @@ class Options:
         schema: Any = None,
         regex: Any = None,
         choices: Iterable[str] | None = None,
+        ignore_eos: bool = False,
+        prompt_logprobs: int | None = None,
         **sampling: Any,
     ) -> None:
-        _refuse_unknown_options(sampling)
+        if unknown := [name for name in sampling if name not in SAMPLING_OPTIONS]:
+            refuse_option(unknown[0], ["max_new_tokens", *SAMPLING_OPTIONS, *OTHER_OPTIONS, *CONSTRAINTS])
         self.backend = backend
         self.template = template = template.using(tools, template_args)
-        self.num_logprobs = _check_logprobs(logprobs)
+        self.num_logprobs = check_logprobs("logprobs", logprobs)
+        self.num_prompt_logprobs = check_logprobs("prompt_logprobs", prompt_logprobs)
         self.sampling = Sampling(**sampling)
+        if self.sampling.logit_bias:
+            check_token_ids(list(self.sampling.logit_bias), backend.vocab_size, "logit_bias")
         self.context_length = backend.context_length
         self.drafter = make_drafter(draft, backend, template.tokenizer)
-        self.stops = _as_list(stop)
-        if not all(isinstance(string, str) and string for string in self.stops):
-            raise UsageError(f"stop is {stop!r}; pass strings that are not empty, and token ids as stop_ids.")
-        extra_ids = _as_list(stop_ids)
-        if not all(isinstance(token, Integral) for token in extra_ids):
-            raise UsageError(f"stop_ids is {stop_ids!r}; pass token ids, and strings as stop.")
-        self.stop_ids = backend.end_ids | template.stop_ids(self.stops) | set(extra_ids)
+
+        if not isinstance(ignore_eos, bool):
+            raise UsageError(f"ignore_eos is {ignore_eos!r:.60}; pass True or False.")
+        self.ignore_eos = ignore_eos
+        self.stops, extra_ids = check_stops(stop), check_stop_ids(stop_ids)
+        self.stop_ids = template.stop_ids(self.stops) | extra_ids
+        if not ignore_eos:
+            self.stop_ids |= backend.end_ids | template.end_ids
         constraints = {"schema": schema, "regex": regex, "choices": choices}
         self.constraint = self._compile(constraints, has_stops=bool(self.stops or extra_ids))
 
@@ -75,6 +90,8 @@ class Options:
         (name,) = given
         if has_stops:
             raise UsageError(f"A stop could end a reply before it fits the {name}; leave out stop= and stop_ids=.")
+        if self.ignore_eos:
+            raise UsageError(f"A reply that fits the {name} ends with an end token; leave out ignore_eos=.")
         from helpers.constraints import Constraint  # llguidance is imported only when it is needed.
 
         return Constraint(name, constraints[name], self.template.tokenizer, self.backend.vocab_size, self.stop_ids)
@@ -114,47 +131,26 @@ class Options:
         max_new_tokens = min(max_new_tokens, self.context_length - len(ids))
         request = Request(ids, max_new_tokens, self.stop_ids, self.sampling, request_seed(seed, ids, count_copies(ids)))
         request.num_logprobs = self.num_logprobs
+        request.num_prompt_logprobs = self.num_prompt_logprobs
         text_prompt = prompt if as_token_ids(prompt) is None else ""  # Token ids are continued as a string is.
         if self.constraint:
             request.token_mask = self.constraint.new_mask(self.template.preamble(text_prompt, ids)).allowed
         reader = self.template.reply_text(text_prompt, ids, self.stops, constrained=self.constraint is not None)
         return Reply(request, reader, self.drafter)
 
+    def start_all(self, prompts: Sequence[Prompt], max_new_tokens: Any, seed: Any) -> list[Reply]:
+        """Check and encode every prompt before any is run, so that a bad one wastes no work.
 
-def make_drafter(draft: Any, backend: Backend, tokenizer: Any) -> Drafter | None:
-    """Turn the `draft` option into a drafter for the model that has this backend and tokenizer."""
-    if draft is None:
-        return None
-    if draft == "lookup":
-        return LookupDrafter()
-    if not hasattr(draft, "backend"):
-        raise UsageError(f"draft is {draft!r:.60}; pass 'lookup', or a smaller model from helpers.load.")
-    if draft.tokenizer is not tokenizer and draft.tokenizer.get_vocab() != tokenizer.get_vocab():
-        raise UsageError("The draft model has another vocabulary; use a smaller one of the same family, or 'lookup'.")
-    return ModelDrafter(draft.backend, backend.vocab_size)
-
-
-def _check_logprobs(logprobs: int | None) -> int | None:
-    if logprobs is None:
-        return None
-    if isinstance(logprobs, bool) or not isinstance(logprobs, Integral) or not 0 <= logprobs <= MAX_LOGPROBS:
-        raise UsageError(
-            f"logprobs is {logprobs!r}; pass how many of the best tokens to list at each step, up to {MAX_LOGPROBS}. "
-            "With 0, you get the chosen token's logprob alone."
-        )
-    return int(logprobs)
-
-
-def _refuse_unknown_options(names: Iterable[str]) -> None:
-    known = ["max_new_tokens", *SAMPLING_OPTIONS, *OTHER_OPTIONS, *CONSTRAINTS]
-    for name in names:
-        if name not in SAMPLING_OPTIONS:
-            guesses = get_close_matches(name, known, n=1, cutoff=0.75)
-            cure = f"did you mean {guesses[0]}?" if guesses else f"the options are {', '.join(known)}."
-            raise UsageError(f"This call has no option {name}; {cure}")
-
-
-def _as_list(value: Any) -> list[Any]:
-    if isinstance(value, Iterable) and not isinstance(value, str):
-        return list(value)
-    return [] if value is None else [value]
+        `max_new_tokens` and `seed` are one value, or one for each prompt.
+        """
+        limits = one_each("max_new_tokens", max_new_tokens, len(prompts))
+        seeds = one_each("seed", seed, len(prompts))
+        copies: Counter[tuple[int, ...]] = Counter()
+        replies = []
+        for row, prompt in enumerate(prompts):
+            with blaming(f"Row {row}"):
+                reply = self.start(prompt, limits[row], seeds[row], lambda ids: copies[tuple(ids)])
+            if not isinstance(seed, Iterable):  # With a seed for each prompt, equal seeds give equal samples.
+                copies[tuple(reply.request.prompt)] += 1
+            replies.append(reply)
+        return replies

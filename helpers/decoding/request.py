@@ -25,6 +25,8 @@ class Request:
     seed: int = 0
     num_logprobs: int | None = None
     """If set, each token comes with its logprob, and with the logprobs of this many best tokens."""
+    num_prompt_logprobs: int | None = None
+    """The same for the tokens of the prompt."""
     token_mask: Callable[[Sequence[int]], Bool[Tensor, " vocab"]] | None = None
     """If set, it takes the reply so far, and returns which tokens may come next."""
     sequence: int = field(default_factory=_sequence_numbers.__next__)

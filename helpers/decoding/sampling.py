@@ -2,9 +2,11 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from numbers import Real
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from helpers.axes import Bool, Float, Int
 from helpers.errors import UsageError, require_count
 
 MIN_TEMPERATURE = 1e-6  # Dividing by less can overflow, so a lower temperature counts as greedy.
+MAX_PENALTY, MAX_BIAS = 2, 100  # The limits of OpenAI's API.
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,9 @@ class Sampling:
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         if not (isinstance(self.temperature, Real) and 0 <= self.temperature < math.inf):
@@ -38,6 +44,11 @@ class Sampling:
         penalty = self.repetition_penalty
         if penalty is not None and not (isinstance(penalty, Real) and 0 < penalty < math.inf):
             raise UsageError(f"repetition_penalty is {penalty!r}; pass a number above 0, such as 1.1 (1 does nothing).")
+        for name in ("frequency_penalty", "presence_penalty"):
+            if getattr(self, name) is not None:
+                _require_within(name, getattr(self, name), MAX_PENALTY)
+        if self.logit_bias is not None:
+            object.__setattr__(self, "logit_bias", _read_logit_bias(self.logit_bias))
 
     @property
     def greedy(self) -> bool:
@@ -53,6 +64,22 @@ class Sampling:
         top_p = float(self.top_p) if self.top_p and self.top_p < 1 else math.inf
         log_min_p = math.log(self.min_p) if self.min_p else -math.inf
         return [penalty, float(self.temperature), top_k, top_p, log_min_p]
+
+
+def _require_within(name: str, value: Any, limit: int) -> None:
+    if isinstance(value, bool) or not (isinstance(value, Real) and abs(value) <= limit):
+        raise UsageError(f"{name} is {value!r:.60}; pass a number from -{limit} to {limit} (0 does nothing).")
+
+
+def _read_logit_bias(logit_bias: Any) -> dict[int, float]:
+    """JSON's keys are strings, so a token id may be written in digits."""
+    if not isinstance(logit_bias, Mapping):
+        raise UsageError(f"logit_bias is {logit_bias!r:.60}; pass {{token id: number}}, such as {{198: -100}}.")
+    for token, bias in logit_bias.items():
+        if not (isinstance(token, Integral | str) and re.fullmatch("[0-9]{1,20}", str(token))):
+            raise UsageError(f"logit_bias has the key {token!r:.60}; pass token ids, which the tokenizer gives.")
+        _require_within(f"logit_bias[{token}]", bias, MAX_BIAS)
+    return {int(token): float(bias) for token, bias in logit_bias.items()}
 
 
 def process_logits(

@@ -113,8 +113,8 @@ class Template:
         return ids if ids[: len(self._prefix)] == self._prefix else self._prefix + ids
 
     def stop_ids(self, stops: Sequence[str]) -> frozenset[int]:
-        """The ids that end a reply: the end tokens, and each stop string that is exactly one control token."""
-        return self.end_ids | {self._controls.ids[stop] for stop in stops if stop in self._controls.ids}
+        """The id of each stop string that is exactly one control token."""
+        return frozenset(self._controls.ids[stop] for stop in stops if stop in self._controls.ids)
 
     def preamble(self, prompt: Prompt, prompt_ids: Sequence[int]) -> Preamble:
         if isinstance(prompt, str):
