@@ -11,6 +11,7 @@ from helpers.axes import Bool
 from helpers.text.grammar import Grammar
 from helpers.text.joining import shared_length
 from helpers.text.replies import Preamble
+from helpers.text.tool_choice import HeldCalls
 
 MAX_BLANK_TOKENS = 3
 """JSON allows any amount of whitespace, so a model that wants to break a schema could write spaces up to its limit.
@@ -18,10 +19,19 @@ Allowing no whitespace at all makes a small model's answers worse, because model
 
 
 class Constraint:
-    """A `schema`, a `regex` or `choices`, compiled once for all the replies of a call."""
+    """A `schema`, a `regex`, `choices` or the tools' calls, compiled once for all the replies of a call."""
 
-    def __init__(self, name: str, value: Any, tokenizer: Any, vocab_size: int, end_ids: frozenset[int]) -> None:
-        self._grammar = Grammar(name, value, tokenizer, vocab_size, end_ids)
+    def __init__(
+        self,
+        name: str,
+        value: Any,
+        tokenizer: Any,
+        vocab_size: int,
+        end_ids: frozenset[int],
+        calls: HeldCalls | None = None,
+    ) -> None:
+        self._grammar = Grammar(name, value, tokenizer, vocab_size, end_ids, calls)
+        self._grammar.compiled(Preamble())  # A fault is found even before there is a prompt.
         self._end_ids = end_ids
 
     def new_mask(self, preamble: Preamble) -> "GrammarMask":
@@ -32,7 +42,8 @@ class GrammarMask:
     """Follows one reply. Its matcher moves back as well as forward, so a draft can be tried and then dropped."""
 
     def __init__(self, grammar: Grammar, preamble: Preamble, end_ids: frozenset[int]) -> None:
-        self._grammar, self._preamble, self._end_ids = grammar, preamble, end_ids
+        self._grammar, self._end_ids = grammar, end_ids
+        self._compiled = grammar.compiled(preamble)  # Now, because compiling in a step would hold up other requests.
         self._matcher: LLMatcher | None = None  # Made for the first token, so that a waiting request holds no matcher.
         self._consumed: list[int] = []
 
@@ -44,7 +55,7 @@ class GrammarMask:
         """
         matcher, self._matcher = self._matcher, None  # After Ctrl-C in this call, the next call starts afresh.
         if matcher is None:
-            matcher, self._consumed = self._grammar.matcher(self._preamble), []
+            matcher, self._consumed = self._compiled.deep_copy(), []
         self._move(matcher, list(reply))
         self._matcher = matcher
         bias = matcher.compute_logit_bias()  # A byte for each token, which is 0 if the token is ruled out.
@@ -53,7 +64,8 @@ class GrammarMask:
         mask = torch.frombuffer(bytearray(bias), dtype=torch.uint8).bool()
         if matcher.is_accepting():  # llguidance knows of one end token, and a model may have several.
             mask[[token for token in self._end_ids if token < len(mask)]] = True
-        return self._without_more_blanks(mask, reply) if self._grammar.name == "schema" else mask
+            return mask
+        return mask if self._grammar.name in ("regex", "choices") else self._without_more_blanks(mask, reply)
 
     def _without_more_blanks(self, mask: Bool[Tensor, " vocab"], reply: Sequence[int]) -> Bool[Tensor, " vocab"]:
         blank_ids = self._grammar.blank_ids

@@ -6,10 +6,13 @@ It returns the calls and any text after them, or raises ValueError if the text i
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from transformers.utils.chat_parsing import parse_response
 
+from helpers.text import call_layouts
+from helpers.text.call_layouts import CallLayout
 from helpers.text.tools import function_of
 
 Tools = list[dict[str, Any]]
@@ -36,6 +39,8 @@ class CallSyntax(NamedTuple):
     """The special tokens that `read` needs to see."""
     may_be_bare: bool = False
     """Whether a reply that starts with "{" may be a call, without `open`."""
+    layout: CallLayout | None = None
+    """One way to write calls that `read` can read, to which a grammar can hold the model."""
 
 
 def as_call(value: Any) -> dict[str, Any]:
@@ -92,6 +97,8 @@ def read_gemma(body: str, tools: Tools) -> tuple[Calls, str]:
 
     if not (call := re.fullmatch(r"\s*call:([^\s{]+)(\{.*)", body, re.S)):
         raise ValueError("a call starts with its name")
+    with suppress(ValueError):  # A grammar holds the arguments to real JSON.
+        return [as_call({"name": call[1], "arguments": call[2]})], ""
     return [as_call({"name": call[1], "arguments": GEMMA_STRING_OR_KEY.sub(in_json, call[2])})], ""
 
 
@@ -112,7 +119,10 @@ def _leading_json(text: str) -> tuple[Any, str]:
     return value, text[end:]
 
 
-QWEN = CallSyntax("<tool_call>", "</tool_call>", read_qwen)
-LLAMA = CallSyntax("<|python_tag|>", None, read_llama, "<|eom_id|>", may_be_bare=True)
-MISTRAL = CallSyntax("[TOOL_CALLS]", None, read_mistral, inner_tokens=("[ARGS]", "[CALL_ID]"))
-GEMMA = CallSyntax("<|tool_call>", "<tool_call|>", read_gemma, "<|tool_response>", inner_tokens=('<|"|>',))
+QWEN = CallSyntax("<tool_call>", "</tool_call>", read_qwen, layout=call_layouts.QWEN)
+LLAMA = CallSyntax("<|python_tag|>", None, read_llama, "<|eom_id|>", may_be_bare=True, layout=call_layouts.LLAMA)
+MISTRAL = CallSyntax("[TOOL_CALLS]", None, read_mistral, "", ("[ARGS]", "[CALL_ID]"), layout=call_layouts.MISTRAL)
+MISTRAL_LIST = MISTRAL._replace(layout=call_layouts.MISTRAL_LIST)
+GEMMA = CallSyntax(
+    "<|tool_call>", "<tool_call|>", read_gemma, "<|tool_response>", ('<|"|>',), layout=call_layouts.GEMMA
+)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from helpers.text.call_syntax import GEMMA, LLAMA, MISTRAL, QWEN, CallSyntax, read_field
+from helpers.text.call_syntax import GEMMA, LLAMA, MISTRAL, MISTRAL_LIST, QWEN, CallSyntax, read_field
 from helpers.text.messages import REASONING_KEYS
 
 
@@ -49,6 +49,8 @@ def reasoning_syntax(tokenizer: Any, jinja: str, added_tokens: Collection[str]) 
 
 def call_syntax(tokenizer: Any, jinja: str) -> CallSyntax | None:
     known = next((syntax for sign, syntax in CALLS_BY_SIGN.items() if sign in jinja), None)
+    if known is MISTRAL and "[ARGS]" not in jinja:
+        known = MISTRAL_LIST
     field = _own_field(tokenizer, "tool_calls")
     if not field or (known and field["open"] not in jinja):  # The caller may have passed another template.
         return known

@@ -12,14 +12,14 @@ from helpers.text.call_syntax import as_call
 from helpers.text.parsing import Parser, Start
 from helpers.text.tags import Part, PrefixDropper
 
-OPEN_ANSWER = "<|channel|>final<|message|>"
 ENDS = ("<|end|>", "<|call|>", "<|start|>")
 RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
 
 
 class HarmonyParser(Parser):
-    def __init__(self, added_tokens: Mapping[str, int], start: Start) -> None:
+    def __init__(self, added_tokens: Mapping[str, int], start: Start, reads_calls: bool) -> None:
         super().__init__(["<|channel|>", "<|constrain|>", "<|message|>", *ENDS], added_tokens)
+        self._reads_calls = reads_calls
         self._place: str = "header" if start.place == "anywhere" else start.place
         self._written: list[str] = []  # The message's header, and its text too if it is a call.
         self._prefix = PrefixDropper(start.trimmed if start.place == "reasoning" else "")
@@ -62,6 +62,8 @@ class HarmonyParser(Parser):
         self._place, self._written, self._separator = "header", [], ""
         header, _, body = written.partition("<|message|>")
         if recipient := RECIPIENT.search(header):
+            if not self._reads_calls:
+                return self._show(written)
             try:
                 self.tool_calls.append(as_call({"name": recipient[1], "arguments": json.loads(body)}))
             except (ValueError, RecursionError):

@@ -8,10 +8,17 @@ from typing import Any
 
 from helpers.errors import UsageError, warn_once
 from helpers.text.messages import SYSTEM_ROLES, Message
-from helpers.text.rendering import PROBE, Renderer
+from helpers.text.rendering import PROBE, QUESTION, Renderer
 from helpers.text.tools import function_of
 
 CURE = "use a model that was trained with tools, or pass Jinja source that writes them as template="
+TOOL_CURE = f"pass tool_choice='required' or a named function, which a grammar enforces; or {CURE}"
+
+
+def leaves_out_tools(renderer: Renderer) -> bool:
+    """Whether a Jinja template writes the same prompt with the tools as without them."""
+    prompt = replace(renderer, tools=[]).render_if_possible([QUESTION])
+    return not renderer.is_plain and prompt == renderer.render_if_possible([QUESTION])
 
 
 def check_omissions(renderer: Renderer, messages: Sequence[Message]) -> None:
@@ -22,7 +29,7 @@ def check_omissions(renderer: Renderer, messages: Sequence[Message]) -> None:
     if renderer.raw:
         return
     tools, copies = deepcopy(renderer.tools), [deepcopy(dict(message)) for message in messages]
-    at_risk = list(_texts_at_risk(tools, copies))
+    at_risk = list(_texts_at_risk(tools, copies, TOOL_CURE if renderer.choice.mode == "auto" else CURE))
     if not at_risk:
         return
     for number, (holder, key, _) in enumerate(at_risk):
@@ -37,11 +44,11 @@ def check_omissions(renderer: Renderer, messages: Sequence[Message]) -> None:
 
 
 def _texts_at_risk(
-    tools: list[dict[str, Any]], messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]], messages: list[dict[str, Any]], tool_cure: str
 ) -> Iterator[tuple[dict[str, Any], str, str]]:
     """Yield the dict and the key that hold each text, and what to say if the text is left out."""
     for function in map(function_of, tools):
-        yield function, "name", f"the tool {function['name']}; {CURE}"
+        yield function, "name", f"the tool {function['name']}; {tool_cure}"
     for index, message in enumerate(messages):
         if message["role"] == "tool":
             yield message, "content", f"the tool's result in message {index}; {CURE}"

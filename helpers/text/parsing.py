@@ -4,6 +4,7 @@ transformers' `ResponseParser` can't do this job: it raises on a malformed call,
 text, and in 5.17 it can't tell a control token from the same characters spelt out.
 """
 
+import re
 from collections.abc import Collection, Mapping
 from string import whitespace
 from typing import Any, Literal, NamedTuple
@@ -48,7 +49,10 @@ class Parser:
 
 
 class TagParser(Parser):
-    """Reads a reply whose reasoning and calls stand between tags. A `verbatim` answer keeps all its whitespace."""
+    """Reads a reply whose reasoning and calls stand between tags. A `verbatim` answer keeps all its whitespace.
+
+    With `json_calls`, a grammar holds the arguments to JSON, so a tag inside a string is part of that string.
+    """
 
     def __init__(
         self,
@@ -58,11 +62,13 @@ class TagParser(Parser):
         added_tokens: Mapping[str, int],
         start: Start,
         verbatim: bool,
+        json_calls: bool,
     ) -> None:
         tags = [thinking.open, thinking.close] if thinking else []
         tags += [calls.open, calls.close or "", *calls.inner_tokens] if calls else []
         super().__init__([tag for tag in tags if tag], added_tokens)
         self._thinking, self._calls, self._tools, self._verbatim = thinking, calls, tools, verbatim
+        self._json_calls = json_calls
         self._is_reasoning = start.place == "reasoning"
         self._has_answer = start.continued and not self._is_reasoning
         self._call: list[str] | None = None  # The call being read: its opening tag, and then its text.
@@ -76,9 +82,10 @@ class TagParser(Parser):
         if self._thinking and self._is_reasoning:
             self._take_thought(part, self._thinking)
         elif self._calls and self._call is not None:
-            if part.tag == self._calls.open:
+            tag = "" if part.tag and self._json_calls and _ends_in_a_string("".join(self._call)) else part.tag
+            if tag == self._calls.open:
                 return self._end_call(is_whole=not self._calls.close) + self._take(part)
-            if part.tag == self._calls.close:
+            if tag == self._calls.close:
                 return self._end_call(is_whole=True, closing=part.tag)
             self._call.append(part.spelling)
         elif self._thinking and part.tag == self._thinking.open and not (self._has_answer and part.text):
@@ -139,3 +146,7 @@ class TagParser(Parser):
         if self._calls and self._call is not None:
             text = self._end_call(is_whole=not (cut_off and self._calls.close))
         return text if self._follows_call or self._is_reasoning else text + self._answer.take_held()
+
+
+def _ends_in_a_string(json_text: str) -> bool:
+    return re.sub(r"\\.", "", json_text).count('"') % 2 == 1

@@ -9,7 +9,9 @@ from typing import Any
 import jinja2
 
 from helpers.errors import UsageError
+from helpers.text.described_tools import describe_tools
 from helpers.text.messages import REASONING_KEYS, Message, standard_messages
+from helpers.text.tool_choice import ToolChoice
 from helpers.text.user_bot import BOT, render_user_bot
 
 PROBE = "decodelab-probe"  # Content that no template writes by itself.
@@ -24,6 +26,9 @@ class Renderer:
     tools: list[dict[str, Any]] = field(default_factory=list)
     template_args: dict[str, Any] = field(default_factory=dict)
     raw: bool = False
+    choice: ToolChoice = field(default_factory=ToolChoice)
+    describes_tools: bool = False
+    """Whether the tools go into a system message, because the template would leave them out."""
 
     @property
     def is_plain(self) -> bool:
@@ -68,6 +73,8 @@ class Renderer:
         continued = self.continued_key(messages) if add_generation_prompt else None
         if continued and "tool_calls" in messages[-1]:
             raise UsageError("the last message calls a tool; add {'role': 'tool', 'content': RESULT} after it.")
+        if self.describes_tools and self.tools:
+            messages = describe_tools(messages, self.tools)
         adapted = list(messages) if self.raw else [self._adapt({"content": "", **message}) for message in messages]
         if self.is_plain:
             text = render_user_bot(adapted)

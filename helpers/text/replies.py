@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from helpers.errors import UsageError
+from helpers.text import call_layouts
+from helpers.text.call_syntax import LLAMA
 from helpers.text.encoding import Encoder
 from helpers.text.formats import BRACKETED, HARMONY, call_syntax, reasoning_syntax
-from helpers.text.harmony import OPEN_ANSWER, HarmonyParser
+from helpers.text.harmony import HarmonyParser
 from helpers.text.messages import Message, standard_messages
 from helpers.text.parsing import Parser, Start, TagParser
 from helpers.text.rendering import Renderer
+from helpers.text.tool_choice import HeldCalls, argument_schemas, is_strict
 
 TAIL_TOKENS = 64
 """How much of a prompt's end is searched for a tag that the template has written."""
@@ -36,6 +40,25 @@ class ReplyFormat:
         is_parsed = jinja and not renderer.raw
         self._thinking = reasoning_syntax(tokenizer, jinja, self._added) if is_parsed else None
         self._calls = call_syntax(tokenizer, jinja) if is_parsed and renderer.tools else None
+        is_required = renderer.choice.mode == "required"
+        if is_required and (renderer.describes_tools or not (self._calls and self._calls.layout)):
+            self._calls = LLAMA  # Plain JSON, which any model can write.
+        self._layout = call_layouts.HARMONY if self._thinking is HARMONY else self._calls and self._calls.layout
+        self.enforces_calls = is_required or any(map(is_strict, renderer.tools))
+        """Whether the tools need a grammar, even if the answer has no constraint."""
+
+    def held_calls(self) -> HeldCalls | None:
+        """Say which calls a grammar must allow, or return None if there are no tools."""
+        tools, choice = self._renderer.tools, self._renderer.choice
+        if not tools:
+            return None
+        if not self._layout:
+            raise UsageError(
+                "This model's way of writing a call is unknown, so with tool_choice='auto' its tools can't be strict, "
+                "or have a schema, a regex or choices beside them; pass tool_choice='required' or 'none'."
+            )
+        reasoning_tag = self._thinking.open if self._thinking else ""
+        return HeldCalls(self._layout, argument_schemas(tools, choice), choice, reasoning_tag)
 
     def end_ids(self, closers: set[int]) -> set[int]:
         """To the ids that close a turn, add the one that waits for a tool's result, which not every config lists."""
@@ -76,23 +99,29 @@ class ReplyFormat:
         return content.lstrip().startswith(thinking.open) and thinking.close not in content
 
     def preamble(self, start: Start) -> Preamble:
-        thinking = self._thinking
+        thinking, layout = self._thinking, self._layout if self._renderer.tools else None
+        if layout and start.place == "answer" and (layout.open_answer or (layout.may_be_bare and start.continued)):
+            raise UsageError(
+                "This model can't call a tool once its answer has begun; remove the last message, which is the "
+                "assistant's, or pass tool_choice='none'."
+            )
         if thinking is None or start.place == "answer":
             return Preamble()
         opening = "" if start.place == "reasoning" else thinking.open + thinking.label
-        return Preamble(opening, thinking.close + thinking.gap, OPEN_ANSWER if thinking is HARMONY else "")
+        open_answer = call_layouts.HARMONY.open_answer if thinking is HARMONY and not layout else ""
+        return Preamble(opening, thinking.close + thinking.gap, open_answer)
 
     def parser(self, start: Start, constrained: bool) -> Parser | None:
         """Make the parser of one reply, or return None if the whole reply is the answer."""
-        if constrained and self.preamble(start) == Preamble():
+        tools = self._renderer.tools
+        if constrained and not tools and self.preamble(start) == Preamble():
             return None
         if self._thinking is HARMONY:
-            return HarmonyParser(self._added, start)
-        calls = None if constrained else self._calls
-        if not (self._thinking or calls):
+            return HarmonyParser(self._added, start, reads_calls=self._renderer.choice.mode != "none")
+        if not (self._thinking or self._calls):
             return None
-        added = self._added
-        if constrained:  # A grammar lets the model spell out an unmarked token, unless the token is bracketed.
+        added, has_grammar = self._added, constrained or self.enforces_calls
+        if has_grammar:  # A grammar lets the model spell out an unmarked token, unless the token is bracketed.
             bracketed = set(filter(BRACKETED.fullmatch, added))
             added = {tag: added[tag] for tag in self._special | bracketed}
-        return TagParser(self._thinking, calls, self._renderer.tools, added, start, verbatim=constrained)
+        return TagParser(self._thinking, self._calls, tools, added, start, verbatim=constrained, json_calls=has_grammar)

@@ -69,6 +69,7 @@ class ReplyText:
     is written as a marker character, both in the stop string and in the held text, and markers are never shown.
 
     `parser` takes out the reasoning and the tool calls first. A stop string ends those only if it is one of their tags.
+    With `one_call`, the reply ends at its first call.
     """
 
     def __init__(
@@ -79,9 +80,10 @@ class ReplyText:
         stubs: Sequence[str] = (),
         special_tokens: Mapping[str, int] | None = None,
         parser: Parser | None = None,
+        one_call: bool = False,
     ) -> None:
         self._detokenizer, self._separator, self._stubs = detokenizer, PrefixDropper(separator), stubs
-        self._parser = parser
+        self._parser, self._one_call = parser, one_call
         self.reasoning = parser.reasoning if parser else []
         """In pieces."""
         self.tool_calls = parser.tool_calls if parser else []
@@ -99,6 +101,9 @@ class ReplyText:
         self._held, self.stopped = cut_at_stop(self._held + piece, self._stops)
         if self._parser and self._parser.last_tag in self._stops:
             self.stopped = True
+        if self._one_call and self.tool_calls:
+            self.stopped = True
+            del self.tool_calls[1:]  # Some families write their calls as one list.
         return self._release(self._held if self.stopped else safe_to_show(self._held, self._stops))
 
     def finish(self, end_token: int | None = None) -> str:
@@ -111,6 +116,8 @@ class ReplyText:
         rest = self._detokenizer.rest()
         if self._parser:
             rest = self._parser.finish(rest, cut_off=end_token is None)
+        if self._one_call:
+            del self.tool_calls[1:]
         if end_token in self._markers:
             rest += self._markers[end_token]
         rest, self.stopped = cut_at_stop(self._held + rest, self._stops)

@@ -9,11 +9,12 @@ from helpers.errors import UsageError
 from helpers.text.control import ControlTokens
 from helpers.text.encoding import Encoder
 from helpers.text.messages import Message, Prompt, check_text
-from helpers.text.omissions import check_omissions
+from helpers.text.omissions import check_omissions, leaves_out_tools
 from helpers.text.parsing import Start
 from helpers.text.rendering import ANSWER, PROBE, QUESTION, Renderer
 from helpers.text.replies import Preamble, ReplyFormat
 from helpers.text.streaming import Detokenizer, ReplyText
+from helpers.text.tool_choice import read_tool_choice
 from helpers.text.tools import standard_template_args, standard_tools
 from helpers.text.user_bot import USER, USER_STUBS
 
@@ -54,17 +55,26 @@ class Template:
         self.end_ids = frozenset({self.tokenizer.eos_token_id, *self.format.end_ids(closers)} - {None})
         """The tokenizer's end token, and the control tokens with which the template closes the assistant's turn."""
 
-    def using(self, tools: Sequence[Any] | None, template_args: Mapping[str, Any] | None) -> Self:
-        """Return this template with other tools, and with more arguments. None keeps what the template has."""
-        if tools is None and template_args is None:
+    def using(
+        self,
+        tools: Sequence[Any] | None,
+        template_args: Mapping[str, Any] | None,
+        tool_choice: Any = None,
+        parallel_tool_calls: bool | None = None,
+    ) -> Self:
+        """Return this template with other tools, and with more arguments. None keeps the template's tools."""
+        if all(option is None for option in (tools, template_args, tool_choice, parallel_tool_calls)):
             return self
-        renderer = self.renderer
-        if tools is not None:
-            renderer = replace(renderer, tools=standard_tools(tools))
+        tools = self.renderer.tools if tools is None else standard_tools(tools)
+        choice = read_tool_choice(tool_choice, parallel_tool_calls, tools)
+        tools = [] if choice.mode == "none" else tools
+        renderer = replace(self.renderer, tools=tools, choice=choice, describes_tools=False)
         if template_args is not None:
             renderer = replace(renderer, template_args=renderer.template_args | standard_template_args(template_args))
         if renderer.is_plain and renderer.template_args:
             raise UsageError("the 'user-bot' template has no variables; leave out template_args.")
+        if choice.mode == "required" and leaves_out_tools(renderer):
+            renderer = replace(renderer, describes_tools=True)
         check_omissions(renderer, [QUESTION])
         changed = copy(self)
         changed._use(renderer)
@@ -142,4 +152,5 @@ class Template:
         if self.renderer.is_plain and not isinstance(prompt, str):
             stops = [*stops, f"\n{USER}", USER]
             return ReplyText(detokenizer, stops, separator if start.continued else " ", USER_STUBS, special)
-        return ReplyText(detokenizer, stops, separator, special_tokens=special, parser=parser)
+        one_call = self.renderer.choice.mode == "auto" and not self.renderer.choice.parallel
+        return ReplyText(detokenizer, stops, separator, special_tokens=special, parser=parser, one_call=one_call)
