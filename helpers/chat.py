@@ -74,6 +74,8 @@ class Chat:
         seed: int | None = None,
         draft: Any = None,
         tools: Sequence[Any] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
         template_args: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Iterator[Piece]:
@@ -83,7 +85,7 @@ class Chat:
         check_messages(question)
         conversation = [*self.messages, *question]
         self._require_something_to_answer(conversation)
-        template = self._template.using(tools, template_args)
+        template = self._template.using(tools, template_args, tool_choice, parallel_tool_calls)
         window = self._window if template is self._template else Window(template, self._budget)
         settings = Options(self._backend, template, **options)
         settings.context_length = self._context_length

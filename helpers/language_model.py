@@ -61,6 +61,8 @@ class LanguageModel:
         logit_bias: Mapping[Any, float] | None = None,
         ignore_eos: bool = False,
         prompt_logprobs: int | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
     ) -> list[Completion]:
         """Complete each prompt: a string or token ids, continued as they are, or a list of messages.
 
@@ -70,6 +72,7 @@ class LanguageModel:
 
         `logprobs=k` reports each token's logprob and the best k tokens. `tools` and `template_args` go to the chat
         template. With a JSON `schema`, a `regex` or `choices`, a reply can stop only where it fits that constraint.
+        `tool_choice` and `parallel_tool_calls` take OpenAI's values, and a grammar enforces a required or strict call.
 
         The frequency and presence penalties count only the reply's own tokens. `logit_bias` is {token id: number}.
         With `ignore_eos`, end tokens don't end a reply. `prompt_logprobs=k` is `logprobs=k` for the prompt's tokens.
@@ -84,6 +87,8 @@ class LanguageModel:
             draft,
             logprobs=logprobs,
             tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
             template_args=template_args,
             schema=schema,
             regex=regex,

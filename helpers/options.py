@@ -30,6 +30,8 @@ OTHER_OPTIONS = [
     "draft",
     "logprobs",
     "tools",
+    "tool_choice",
+    "parallel_tool_calls",
     "template_args",
     "ignore_eos",
     "prompt_logprobs",
@@ -51,6 +53,8 @@ class Options:
         *,
         logprobs: int | None = None,
         tools: Sequence[Any] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
         template_args: Mapping[str, Any] | None = None,
         schema: Any = None,
         regex: Any = None,
@@ -62,7 +66,7 @@ class Options:
         if unknown := [name for name in sampling if name not in SAMPLING_OPTIONS]:
             refuse_option(unknown[0], ["max_new_tokens", *SAMPLING_OPTIONS, *OTHER_OPTIONS, *CONSTRAINTS])
         self.backend = backend
-        self.template = template = template.using(tools, template_args)
+        self.template = template = template.using(tools, template_args, tool_choice, parallel_tool_calls)
         self.num_logprobs = check_logprobs("logprobs", logprobs)
         self.num_prompt_logprobs = check_logprobs("prompt_logprobs", prompt_logprobs)
         self.sampling = Sampling(**sampling)
@@ -75,26 +79,31 @@ class Options:
             raise UsageError(f"ignore_eos is {ignore_eos!r:.60}; pass True or False.")
         self.ignore_eos = ignore_eos
         self.stops, extra_ids = check_stops(stop), check_stop_ids(stop_ids)
-        self.stop_ids = template.stop_ids(self.stops) | extra_ids
-        if not ignore_eos:
-            self.stop_ids |= backend.end_ids | template.end_ids
         constraints = {"schema": schema, "regex": regex, "choices": choices}
-        self.constraint = self._compile(constraints, has_stops=bool(self.stops or extra_ids))
-
-    def _compile(self, constraints: dict[str, Any], has_stops: bool) -> "Constraint | None":
-        given = [name for name, value in constraints.items() if value is not None]
-        if not given:
-            return None
+        given = {name: value for name, value in constraints.items() if value is not None}
         if len(given) > 1:
             raise UsageError(f"A reply takes one constraint, and this call has {' and '.join(given)}; keep one.")
-        (name,) = given
-        if has_stops:
-            raise UsageError(f"A stop could end a reply before it fits the {name}; leave out stop= and stop_ids=.")
+        if template.renderer.choice.mode == "required":  # Stop strings and constraints apply only to an answer.
+            self.stops, given = [], {}
+            if extra_ids:
+                raise UsageError("A stop id could end the reply before its call is whole; leave out stop_ids=.")
+        if given and (self.stops or extra_ids):
+            raise UsageError(
+                f"A stop could end a reply before it fits the {min(given)}; leave out stop= and stop_ids=."
+            )
+        end_ids = backend.end_ids | template.end_ids
+        self.stop_ids = template.stop_ids(self.stops) | extra_ids | (frozenset() if ignore_eos else end_ids)
+        self._holds_answer = bool(given)
+        self.constraint = self._compile(given, end_ids) if given or template.format.enforces_calls else None
+
+    def _compile(self, given: dict[str, Any], end_ids: frozenset[int]) -> "Constraint":
+        name, value = next(iter(given.items()), ("tools", None))
         if self.ignore_eos:
             raise UsageError(f"A reply that fits the {name} ends with an end token; leave out ignore_eos=.")
         from helpers.constraints import Constraint  # llguidance is imported only when it is needed.
 
-        return Constraint(name, constraints[name], self.template.tokenizer, self.backend.vocab_size, self.stop_ids)
+        calls = self.template.format.held_calls()
+        return Constraint(name, value, self.template.tokenizer, self.backend.vocab_size, end_ids, calls)
 
     def encode(self, prompt: Prompt) -> list[int]:
         """Encode a prompt, and check that the model can continue it."""
@@ -135,7 +144,7 @@ class Options:
         text_prompt = prompt if as_token_ids(prompt) is None else ""  # Token ids are continued as a string is.
         if self.constraint:
             request.token_mask = self.constraint.new_mask(self.template.preamble(text_prompt, ids)).allowed
-        reader = self.template.reply_text(text_prompt, ids, self.stops, constrained=self.constraint is not None)
+        reader = self.template.reply_text(text_prompt, ids, self.stops, constrained=self._holds_answer)
         return Reply(request, reader, self.drafter)
 
     def start_all(self, prompts: Sequence[Prompt], max_new_tokens: Any, seed: Any) -> list[Reply]:

@@ -29,5 +29,7 @@ MISTRAL = CallLayout("[TOOL_CALLS]", "NAME[ARGS]", separator="[TOOL_CALLS]")
 MISTRAL_LIST = CallLayout("[TOOL_CALLS]", '{"name": "NAME", "arguments": ', "}", ", ", before="[", after="]")
 GEMMA = CallLayout("<|tool_call>", "call:NAME", "<tool_call|>", "<|tool_call>")
 HARMONY = CallLayout(
-    "<|channel|>", "commentary to=functions.NAME <|constrain|>json<|message|>", open_answer="<|channel|>final<|message|>"
+    "<|channel|>",
+    "commentary to=functions.NAME <|constrain|>json<|message|>",
+    open_answer="<|channel|>final<|message|>",
 )
