@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from helpers.decoding.logprobs import Sample
 from helpers.decoding.request import FinishReason, Request
-from helpers.decoding.sampler import Sample
 from helpers.decoding.speculative import Drafter
 from helpers.errors import UsageError
 from helpers.text.streaming import ReplyText
@@ -26,6 +26,10 @@ class Completion:
     """What the model wrote before its answer, if it reasons."""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     """Each is {"name", "arguments"}. A call that is malformed or cut off stays in `text`."""
+    prompt_logprobs: list[Sample] | None = field(default=None, compare=False)
+    """One for each token of the prompt after the first, if the call asked."""
+    end_token: Sample | None = field(default=None, compare=False)
+    """The stop id that ended the reply, if one did. It has a logprob if the call asked for `logprobs`."""
 
 
 class Piece(str):
@@ -60,6 +64,7 @@ class Reply:
         self._reader = reader
         self.token_ids: list[int] = []
         self.logprobs: list[Sample] = []
+        self.end_token: Sample | None = None
         self.finish_reason: FinishReason | None = None
 
     def __repr__(self) -> str:
@@ -78,6 +83,11 @@ class Reply:
         return list(self._reader.tool_calls)
 
     @property
+    def prompt_logprobs(self) -> list[Sample] | None:
+        """None unless the call asked. The list is complete once the reply has its first token."""
+        return None if self.request.num_prompt_logprobs is None else self.request.prompt_logprobs
+
+    @property
     def error(self) -> Exception | None:
         """What went wrong, if `finish_reason` is "error"."""
         return self.request.error
@@ -85,24 +95,29 @@ class Reply:
     def read(self, samples: Sequence[Sample]) -> Piece:
         """Take one step's tokens, and return what is ready to show. Tokens after a stop string are dropped."""
         piece = ""
-        end_token = None
         logprobs = []
         reasoning, calls = self._reader.reasoning, self._reader.tool_calls
         num_pieces, num_calls = len(reasoning), len(calls)
         for sample in samples:
             token = sample.token_id
+            if self._reader.stopped:
+                break
             if token in self.request.stop_ids:
-                end_token = token
-            elif not self._reader.stopped:
+                self.end_token = sample
+            else:
                 self.token_ids.append(token)
                 piece += self._reader.add(token)
                 if sample.logprob is not None:
                     logprobs.append(sample)
         self.logprobs += logprobs
         if self._reader.stopped or self.request.finish_reason:
-            piece += self._reader.finish(end_token)
+            piece += self._reader.finish(self.end_token.token_id if self.end_token else None)
             self.finish_reason = "stop" if self._reader.stopped else self.request.finish_reason
         return Piece(piece, "".join(reasoning[num_pieces:]), calls[num_calls:], logprobs)
+
+    def fail(self, error: Exception) -> None:
+        self.request.error = self.request.error or error
+        self.finish_reason = "error"
 
     def completion(self) -> Completion:
         """Return the finished reply, or raise the error that ended it."""
@@ -121,4 +136,6 @@ class Reply:
             logprobs,
             self.reasoning,
             self.tool_calls,
+            self.prompt_logprobs,
+            self.end_token,
         )

@@ -22,8 +22,17 @@ class Update(NamedTuple):
     token_ids: list[int]
 
 
+class Load(NamedTuple):
+    """How busy an engine is. The blocks are those of the whole model, and the transformers backend has none."""
+
+    running: int
+    waiting: int
+    blocks_in_use: int
+    blocks_evictable: int
+
+
 class TextEngine:
-    """One thread calls `step`. Any thread may call `add` and `abort`."""
+    """One thread calls `step`. Any thread may call `add`, `abort` and `load`."""
 
     def __init__(
         self,
@@ -46,6 +55,11 @@ class TextEngine:
     @property
     def has_work(self) -> bool:
         return bool(self._replies)
+
+    def load(self) -> Load:
+        """Count the requests and the blocks, without waiting for a running step to end."""
+        scheduler = self._engine.scheduler
+        return Load(len(scheduler.running), len(scheduler.waiting), *self._engine.cache.count_blocks())
 
     def add(
         self,
@@ -83,10 +97,16 @@ class TextEngine:
             if reply is None:  # Another thread has aborted it during the step.
                 continue
             num_before = len(reply.token_ids)
-            text = reply.read(samples)
+            try:
+                text = reply.read(samples)
+            except Exception as error:
+                text = Piece()
+                reply.fail(error)
             updates.append(Update(reply, text, reply.token_ids[num_before:]))
-            if reply.finish_reason:
-                self.abort(reply)  # The engine can't see a stop string, so it may still be running the request.
+            if request.finish_reason and reply.finish_reason:
+                self._replies.pop(request, None)
+            elif reply.finish_reason:
+                self.abort(reply)  # The engine can't see a stop string, so it is still running the request.
         return updates
 
     def stream(self, reply: Reply) -> Generator[Piece, None, None]:

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from threading import Thread
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import helpers
+from helpers.decoding import batch_limit
 from helpers.decoding.engine import Engine
 from helpers.decoding.request import Request
 from helpers.decoding.sampler import Sampler
@@ -244,3 +246,78 @@ def test_a_bad_limit_on_prefixes_is_named(lm, count):
     with pytest.raises(helpers.UsageError, match=f"prefix_tokens is {count}"):
         lm.backend.prefix_tokens = count
         lm.generate(["Hi"], 1)
+
+
+def test_load_counts_requests_and_blocks_and_an_aborted_request_leaves_the_queue_at_once(lm):
+    engine, is_paged = lm.engine(batch_size=1), bool(lm.backend.block_size)
+    running, head, middle, tail = (engine.add([token] * 40, 9) for token in (5, 6, 7, 8))
+    assert engine.load() == (0, 4, 0, 0)
+    engine.step()
+    engine.abort(middle)
+    assert engine.load() == (1, 2, 3 * is_paged, 0)
+    for request in (running, tail, head):
+        engine.abort(request)
+    assert engine.load()._asdict() == {"running": 0, "waiting": 0, "blocks_in_use": 0, "blocks_evictable": 2 * is_paged}
+
+
+def test_an_abort_in_the_last_moment_of_a_step_frees_its_blocks():
+    engine = tiny_fast_lm().engine()
+    request, retire = engine.add("Hi", 9), engine._engine._retire
+
+    def retire_and_abort():
+        retire()
+        engine.abort(request)  # As another thread would, while the step still holds its lock.
+
+    engine._engine._retire = retire_and_abort
+    engine.step()
+    assert engine.load() == (0, 0, 0, 0)
+
+
+@pytest.mark.parametrize("part", ["text", "mask"])
+@pytest.mark.parametrize("max_new_tokens", [2, 6])
+def test_an_exception_in_one_replys_text_or_mask_fails_that_request_alone(lm, part, max_new_tokens, caplog):
+    def broken(*_):
+        raise KeyError("broken")
+
+    engine = lm.engine()
+    bad, *good = [engine.add("Hi", max_new_tokens), *(engine.add(prompt, 6) for prompt in PROMPTS)]
+    updates = engine.step()
+    if part == "text":
+        bad._reader.add = broken
+    else:
+        bad.request.token_mask = broken
+    updates += drain(engine)
+    assert (bad.finish_reason, repr(bad.error), caplog.text) == ("error", "KeyError('broken')", "")
+    assert [update.request for update in updates].count(bad) == 2 and engine.load()[:3] == (0, 0, 0)
+    streamed = ["".join(update.text for update in updates if update.request is request) for request in good]
+    assert streamed == [completion.text for completion in lm.generate(PROMPTS, 6)]
+
+
+@pytest.mark.parametrize("aborts", [False, True])
+def test_an_idle_engine_keeps_no_request_alive(lm, aborts):
+    lm.backend.cache_tokens = 64  # The second request has to wait.
+    engine = lm.engine()
+    replies = [engine.add([5] * 40, 4, temperature=1, presence_penalty=1)]
+    engine.step()
+    replies += [engine.add([6] * 40, 4, regex="a+"), engine.add("Hi", 4, draft=lm)]
+    engine.step()
+    references = [weakref.ref(reply.request) for reply in replies]
+    while aborts and replies:
+        engine.abort(replies.pop())
+    drain(engine)
+    replies.clear()
+    assert [reference() for reference in references] == [None] * 3
+
+
+def test_a_busy_engine_grows_back_to_its_batch_size_after_a_failure(monkeypatch):
+    monkeypatch.setattr(batch_limit, "STEPS_BEFORE_GROWING", 3)
+    lm = tiny_fast_lm()
+    engine, sizes = lm.engine(batch_size=6), []
+    for _ in range(9):
+        engine.add("Hi", 99, ignore_eos=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(lm.backend, "forward", None)
+        assert engine.step() == engine.step() == []
+    for _ in range(14):
+        sizes.append(len(engine.step()))
+    assert sizes == [1] * 3 + [2] * 3 + [4] * 3 + [6] * 5

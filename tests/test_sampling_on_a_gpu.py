@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from collections import Counter
 from contextlib import nullcontext
 from itertools import cycle, islice
 
@@ -10,6 +11,7 @@ import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 from transformers import RepetitionPenaltyLogitsProcessor as Penalty
 
+from helpers.decoding import sampling_batch
 from helpers.decoding.engine import Engine
 from helpers.decoding.request import Request
 from helpers.decoding.sampler import BadLogitsError, Sampler
@@ -21,6 +23,7 @@ from tests.stand_in_gpu import CUDA, OnGpu, stand_in_gpu
 VOCAB = 40
 LOGITS = 2 * torch.randn(VOCAB, VOCAB, generator=torch.Generator().manual_seed(0))
 EVERYTHING = Sampling(0.9, top_k=20, top_p=0.9, min_p=0.02, repetition_penalty=1.6)
+OPENAI = Sampling(0.9, repetition_penalty=1.2, frequency_penalty=0.7, presence_penalty=0.4, logit_bias={3: 2, 9: -100})
 MIXED = [EVERYTHING, Sampling(), Sampling(1.3), Sampling(repetition_penalty=3.0), Sampling(0.7, top_p=0.6)]
 
 
@@ -76,8 +79,13 @@ def alone(request):
     values = [sampling.repetition_penalty, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p]
     for _ in range(request.max_new_tokens):
         scores = LOGITS[tokens[-1]][None].clone()
+        for token, bias in (sampling.logit_bias or {}).items():
+            scores[0, token] += bias
         for kind, value in zip(kinds, values, strict=True):
             scores = kind(value)(torch.tensor([tokens]), scores) if value else scores
+            if kind is Penalty and sampling.counts_tokens:
+                for token, count in Counter(tokens[len(request.prompt) :]).items():
+                    scores[0, token] -= count * (sampling.frequency_penalty or 0) + sampling.presence_penalty
         if not sampling.greedy:
             scores = scores - (-torch.rand(VOCAB, generator=generator).log()).log()
         tokens.append(int(scores.argmax()))
@@ -128,6 +136,30 @@ def test_a_change_of_batch_is_one_queued_copy_and_a_prefill_chunk_adds_no_wait(s
     assert sorted(cost["copies"] for cost in costs) == [0, 0, 0, 1, 1, 1]
 
 
+def test_penalties_and_biases_stay_on_the_device_and_no_history_is_sent_twice(monkeypatch):
+    sent, send = [], sampling_batch.send
+    monkeypatch.setattr(
+        sampling_batch, "send", lambda *lists, device: sent.append(lists) or send(*lists, device=device)
+    )
+    engine = engine_with([Request([3] * 400, 30, sampling=OPENAI), *mixed_requests(4)])
+    with stand_in_gpu() as counts:
+        costs = [cost_of_step(engine, counts) for _ in range(20)]
+        engine.add(Request([5, 6], 9, sampling=OPENAI))
+        costs.append(cost_of_step(engine, counts))
+    assert [(cost["copies"], cost["waits"]) for cost in costs] == [(1, 1), *[(0, 1)] * 19, (1, 1)]
+    first, second = (sum(map(len, lists)) for lists in sent)
+    assert first > 400 > 100 > second
+
+
+def test_a_setting_that_is_unused_or_zero_launches_nothing():
+    def launches(**settings):
+        engine = engine_with([Request([1, 2], 9, sampling=Sampling(**settings))])
+        with stand_in_gpu() as counts:
+            return [cost_of_step(engine, counts)["launches"] for _ in range(2)]
+
+    assert launches() == launches(frequency_penalty=0, presence_penalty=0, logit_bias={}) < launches(presence_penalty=1)
+
+
 def test_token_masks_are_one_more_queued_copy():
     requests = mixed_requests(8)
     for request in requests[:3]:
@@ -153,7 +185,7 @@ class GreedyDrafter:
         return Draft(tokens[1:], None if self.probs is None else self.probs.expand(max_length, -1))
 
 
-@pytest.mark.parametrize("sampling", MIXED)
+@pytest.mark.parametrize("sampling", [*MIXED, OPENAI])
 @pytest.mark.parametrize("probs", [None, torch.full([VOCAB], 0.5).as_subclass(OnGpu)], ids=["certain", "sampled"])
 def test_checking_a_draft_waits_once(sampling, probs):
     request = Request([1, 2], 40, sampling=sampling)
@@ -171,7 +203,7 @@ def test_a_reply_does_not_depend_on_who_joins_leaves_or_is_preempted(on_gpu):
     rng = random.Random(0)
     requests = [
         Request(rng.choices(range(VOCAB), k=rng.randint(1, 25)), rng.randint(1, 20), sampling=sampling, seed=seed)
-        for seed, sampling in enumerate(MIXED * 4)
+        for seed, sampling in enumerate([*MIXED, OPENAI, Sampling(presence_penalty=2)] * 4)
     ]
     engine = engine_with(requests, None if on_gpu else LOGITS, batch_size=6, token_budget=12)
     with stand_in_gpu() if on_gpu else nullcontext():
@@ -233,6 +265,7 @@ def test_on_a_real_gpu_each_step_waits_once(size, drafter):
     engine = engine_with(requests, LOGITS.cuda(), drafter)
     engine.step()
     engine.add(Request([3] * 700, 9, sampling=EVERYTHING))
+    engine.add(Request([3], 9, sampling=OPENAI))
     torch.cuda.set_sync_debug_mode("warn")
     try:
         with warnings.catch_warnings(record=True, action="always") as caught:

@@ -42,6 +42,9 @@ class KVCache(Protocol):
     def free(self, sequence: int, keep_prefix: bool = True) -> None:
         """End a sequence. Unless `keep_prefix` is False, any cache of the same backend may still reuse its tokens."""
 
+    def count_blocks(self) -> tuple[int, int]:
+        """The blocks in use and the evictable blocks, in all of the backend's caches. Any thread may ask."""
+
 
 Cache = TypeVar("Cache", bound=KVCache)
 

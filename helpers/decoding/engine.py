@@ -1,14 +1,17 @@
 """The one loop: schedule, forward, sample, retire. `generate`, streams, chats and jobs all call its `step`."""
 
-import logging
 import traceback
+from collections import deque
 from threading import Lock
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from helpers.decoding.backend import Backend, KVCache
+from helpers.decoding.batch_limit import BatchLimit
+from helpers.decoding.logprobs import Sample
+from helpers.decoding.prompt_logprobs import score_prompt
 from helpers.decoding.request import Request
-from helpers.decoding.sampler import BadLogitsError, Sample, Sampler
+from helpers.decoding.sampler import BadLogitsError, Sampler
 from helpers.decoding.scheduler import Scheduler
 from helpers.decoding.speculative import Drafter, Speculator
 
@@ -31,11 +34,12 @@ class Engine:
         self, backend: Backend, batch_size: int = DEFAULT_BATCH_SIZE, token_budget: int = DEFAULT_TOKEN_BUDGET
     ) -> None:
         self.backend = backend
-        self.batch_size = batch_size
         self.cache: KVCache = backend.new_cache()
         self.scheduler = Scheduler(self.cache, batch_size, token_budget, backend.block_size)
         self.sampler = Sampler()
         self._speculators: WeakKeyDictionary[Request, Speculator] = WeakKeyDictionary()
+        self._limit = BatchLimit(self.scheduler)
+        self._cancelled: deque[Request] = deque()  # Aborted or failed, and perhaps still in the scheduler.
         self._stepping = Lock()
 
     @property
@@ -53,29 +57,35 @@ class Engine:
     def abort(self, request: Request) -> None:
         """End a request. It gets no more tokens, and its blocks are freed at once, or when the running step ends."""
         request.finish_reason = request.finish_reason or "abort"
-        if self._stepping.acquire(blocking=False):
-            try:
-                self.scheduler.retire()
-            finally:
-                self._stepping.release()
+        self._cancelled.append(request)
+        self._retire_between_steps()
 
     def step(self) -> list[Output]:
         """Run one forward pass. Return an output for each request that got a token or failed."""
         with self._stepping:
             counts = self.scheduler.schedule()
             try:
-                outputs = self._run(counts) if counts else []
+                outputs = self._run(self._score_prompts(counts))
+                self._limit.after_success()
             except Exception as error:
-                outputs = self._isolate(error, list(counts))
+                outputs = []
+                self._isolate(error, list(counts))
             except BaseException:  # After Ctrl-C, a request's count of cached tokens may not match the cache.
                 self.scheduler.preempt_all()
                 raise
-            self.scheduler.retire()
-            if not self.num_requests:
-                self.scheduler.batch_size = self.batch_size
-            return outputs
+            outputs += [self._fail(request, request.error) for request in counts if request.error]
+            self._retire()
+        self._retire_between_steps()
+        return outputs
+
+    def _score_prompts(self, counts: dict[Request, int]) -> dict[Request, int]:
+        """Score the prompts whose logprobs are wanted. Return the counts of tokens that are still to be fed."""
+        rest = {request: score_prompt(self.backend, self.cache, request, count) for request, count in counts.items()}
+        return {request: count for request, count in rest.items() if count}
 
     def _run(self, counts: dict[Request, int]) -> list[Output]:
+        if not counts:
+            return []
         first = next(iter(counts))
         if first in self._speculators and counts[first] == first.num_uncached:
             samples = self._speculators[first].step(self.backend, self.cache, first, self.sampler)
@@ -94,7 +104,7 @@ class Engine:
         outputs = []
         for request, sample in zip(counts, self.sampler.sample(logits, ready), strict=True):
             if sample is None:
-                outputs += self._fail(request, request.error or BadLogitsError())
+                request.error = request.error or BadLogitsError()
             elif not request.num_uncached:
                 outputs += self._append(request, [sample])
         return outputs
@@ -114,28 +124,40 @@ class Engine:
             self.scheduler.preempt(request)  # LongRoPE changes its frequencies here, so the cached keys are stale.
         return [Output(request, appended)] if appended else []
 
-    def _fail(self, request: Request, error: Exception) -> list[Output]:
-        request.error = error
+    def _isolate(self, error: Exception, requests: list[Request]) -> None:
+        """After a failed step, try smaller and smaller batches. Only a request that fails alone gets the error."""
+        if len(requests) == 1:
+            requests[0].error = error
+            self._limit.reset()
+        else:
+            self._limit.halve(len(requests), error)
+            self.scheduler.preempt_all()
+
+    def _fail(self, request: Request, error: Exception) -> Output:
+        traceback.clear_frames(error.__traceback__)  # The frames hold the failed step's tensors.
         request.finish_reason = "error"
-        self._forget(request)
-        return [Output(request, [])]
+        self._cancelled.append(request)
+        return Output(request, [])
 
     def _forget(self, request: Request) -> None:
         request.token_mask = None  # A grammar's parser can take megabytes, and the caller may keep the request.
         self.sampler.forget(request)
         self._speculators.pop(request, None)
 
-    def _isolate(self, error: Exception, requests: list[Request]) -> list[Output]:
-        """After a failed step, try smaller and smaller batches. Only a request that fails alone gets the error.
+    def _retire(self) -> None:
+        while self._cancelled:
+            request = self._cancelled.popleft()
+            self.scheduler.cancel(request)
+            self._forget(request)
+        self.scheduler.retire()
+        if not self.num_requests:
+            self._limit.reset()
+            self.sampler.forget_batches()
 
-        A batch that was merely too large for the memory goes on at the smaller size, until the engine is idle.
-        """
-        traceback.clear_frames(error.__traceback__)  # The frames hold the failed step's tensors.
-        if len(requests) == 1:
-            self.scheduler.batch_size = self.batch_size
-            return self._fail(requests[0], error)
-        self.scheduler.batch_size = len(requests) // 2
-        self.scheduler.preempt_all()
-        message = "A batch of %d failed with %s; the batch size is now %d."
-        logging.getLogger(__name__).warning(message, len(requests), type(error).__name__, self.scheduler.batch_size)
-        return []
+    def _retire_between_steps(self) -> None:
+        """A thread that finds the lock taken leaves its request to the holder, which looks again after releasing."""
+        while self._cancelled and self._stepping.acquire(blocking=False):
+            try:
+                self._retire()
+            finally:
+                self._stepping.release()

@@ -8,7 +8,8 @@ from typing import Literal
 from torch import Tensor
 
 from helpers.axes import Bool
-from helpers.decoding.sampling import Sampling
+from helpers.decoding.logprobs import Sample
+from helpers.decoding.settings import Sampling
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -43,6 +44,8 @@ class Request:
     """How many of `tokens` the cache holds."""
     num_reused: int = field(default=0, init=False)
     """How many tokens of the prompt an earlier request had already computed."""
+    prompt_logprobs: list[Sample] = field(default_factory=list, init=False)
+    """The tokens of the prompt that have been scored so far. The first token has no logprob, and is left out."""
     finish_reason: FinishReason | None = field(default=None, init=False)
     error: Exception | None = field(default=None, init=False)
 
@@ -61,6 +64,16 @@ class Request:
     def num_uncached(self) -> int:
         """The tokens to feed before the next one can be chosen: many during prefill, and 1 during decoding."""
         return len(self.tokens) - self.num_cached
+
+    @property
+    def is_scoring(self) -> bool:
+        """Whether some token of the prompt still needs its logprob."""
+        return self.num_prompt_logprobs is not None and len(self.prompt_logprobs) < len(self.prompt) - 1
+
+    @property
+    def tokens_to_next_logits(self) -> list[int]:
+        """`tokens`, up to the first one whose logits are needed. A cached prefix can't replace that token's pass."""
+        return self.tokens[: len(self.prompt_logprobs) + 1] if self.is_scoring else self.tokens
 
     def append(self, token: int) -> None:
         if token in self.stop_ids:

@@ -5,26 +5,18 @@ On a GPU, the sampler's ops queue up behind the forward pass, and the host waits
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from helpers.axes import Bool, Float, Int
+from helpers.decoding.logprobs import Sample, logprob_columns, with_logprobs
 from helpers.decoding.request import Request
-from helpers.decoding.sampling import process_logits
 from helpers.decoding.sampling_batch import SamplingBatch
-from helpers.decoding.transfers import read_back, send, to_device
+from helpers.decoding.transfers import read_back, to_device
 from helpers.errors import UsageError
-
-
-class Sample(NamedTuple):
-    token_id: int
-    logprob: float | None = None
-    """From the model's own distribution, before penalties, temperature and masks. None unless the request asked."""
-    top: dict[int, float] | None = None
-    """The logprobs of the best tokens, by id."""
 
 
 class BadLogitsError(UsageError):
@@ -48,8 +40,7 @@ class Sampler:
         A row with no request is only checked, and gives None if it holds NaN.
         """
         batch = self._batch(requests, logits)
-        scores = _apply_masks(logits, requests)
-        scores = process_logits(scores, batch.samplings, batch.seen, batch.settings)
+        scores = batch.process(_apply_masks(logits, requests))
         scores = self._add_noise(scores, batch)
         best_scores, tokens = scores.max(dim=-1)
         self._batches[logits.device] = batch.after(tokens)
@@ -66,21 +57,7 @@ class Sampler:
             lengths = range(len(guesses) + 1)[-len(logits) :]
             allowed = [request.token_mask([*request.reply, *guesses[:length]]) for length in lengths]
             logits = _keep_allowed(logits, allowed)
-        seen = None
-        if batch.seen is not None:
-            seen = batch.seen.repeat(len(guesses) + 1, 1)
-            for index, token in enumerate(guesses):
-                seen[index + 1 :, token].fill_(True)
-            seen = seen[-len(logits) :]
-        return process_logits(logits, batch.samplings * len(logits), seen, batch.settings.expand(len(logits), -1))
-
-    def describe(self, logits: Float[Tensor, "position vocab"], request: Request, tokens: list[int]) -> list[Sample]:
-        """Make samples of the tokens that a draft has settled, with their logprobs if the request asked for them."""
-        if request.num_logprobs is None:
-            return [Sample(token) for token in tokens]
-        (ids,) = send(tokens, device=logits.device)
-        columns = read_back(*_logprobs(logits[: len(tokens)], ids.long(), [request]))
-        return [_with_logprobs(request, *row) for row in zip(tokens, *columns, strict=True)]
+        return batch.process_ahead(logits, guesses)
 
     def generator(self, request: Request, device: torch.device) -> torch.Generator:
         """The request's generator, which lives on the device that first asked for it."""
@@ -90,6 +67,9 @@ class Sampler:
 
     def forget(self, request: Request) -> None:
         self._generators.pop(request, None)
+
+    def forget_batches(self) -> None:
+        self._batches.clear()
 
     def _batch(self, requests: Sequence[Request | None], logits: Tensor) -> SamplingBatch:
         batch = self._batches.get(logits.device)
@@ -127,8 +107,8 @@ def _apply_masks(logits: Float[Tensor, "row vocab"], requests: Sequence[Request 
         if request and request.token_mask:
             try:
                 allowed[row] = request.token_mask(request.reply)
-            except UsageError as error:
-                request.error, allowed[row] = error.with_traceback(None), ~everything
+            except Exception as error:
+                request.error, allowed[row] = error, ~everything
     return _keep_allowed(logits, allowed)
 
 
@@ -143,11 +123,7 @@ def _logprobs(
 ) -> list[Tensor]:
     """If any request asks for them: the chosen tokens' logprobs, and the best tokens' ids and logprobs."""
     counts = [request.num_logprobs for request in requests if request and request.num_logprobs is not None]
-    if not counts:
-        return []
-    logprobs = logits.log_softmax(dim=-1)
-    top = logprobs.topk(min(max(counts), logits.shape[1]), dim=-1)
-    return [logprobs.gather(1, tokens[:, None])[:, 0], top.indices, top.values]
+    return logprob_columns(logits, tokens, max(counts)) if counts else []
 
 
 def _as_sample(request: Request | None, score: float, token: int, *logprobs: Any) -> Sample | None:
@@ -155,11 +131,4 @@ def _as_sample(request: Request | None, score: float, token: int, *logprobs: Any
         return None
     if request is None or request.num_logprobs is None:
         return Sample(token)
-    return _with_logprobs(request, token, *logprobs)
-
-
-def _with_logprobs(
-    request: Request, token: int, logprob: float, top_ids: Sequence[int], top_logprobs: Sequence[float]
-) -> Sample:
-    """The batch may have listed more of the best tokens than this request asked for."""
-    return Sample(token, logprob, dict(zip(top_ids[: request.num_logprobs], top_logprobs, strict=False)))
+    return with_logprobs(request.num_logprobs, token, *logprobs)

@@ -1,85 +1,15 @@
-"""Sampling settings, and what they do to logits. `sampler.py` then draws the tokens."""
+"""What the sampling settings do to logits. `sampler.py` then draws the tokens."""
 
 import hashlib
 import math
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from numbers import Integral, Real
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from helpers.axes import Bool, Float, Int
-from helpers.errors import UsageError, require_count
-
-MIN_TEMPERATURE = 1e-6  # Dividing by less can overflow, so a lower temperature counts as greedy.
-MAX_PENALTY, MAX_BIAS = 2, 100  # The limits of OpenAI's API.
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """How to choose a token. What is left at None is not applied: there are no hidden defaults."""
-
-    temperature: float = 0.0
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
-    logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
-
-    def __post_init__(self) -> None:
-        if not (isinstance(self.temperature, Real) and 0 <= self.temperature < math.inf):
-            raise UsageError(f"temperature is {self.temperature!r}; pass 0 for greedy decoding, or more to sample.")
-        if self.top_k is not None:
-            require_count("top_k", self.top_k)
-        if self.top_p is not None and not (isinstance(self.top_p, Real) and 0 < self.top_p <= 1):
-            raise UsageError(f"top_p is {self.top_p!r}; pass a probability above 0 and at most 1, such as 0.9.")
-        if self.min_p is not None and not (isinstance(self.min_p, Real) and 0 <= self.min_p <= 1):
-            raise UsageError(f"min_p is {self.min_p!r}; pass a fraction from 0 to 1, such as 0.05.")
-        penalty = self.repetition_penalty
-        if penalty is not None and not (isinstance(penalty, Real) and 0 < penalty < math.inf):
-            raise UsageError(f"repetition_penalty is {penalty!r}; pass a number above 0, such as 1.1 (1 does nothing).")
-        for name in ("frequency_penalty", "presence_penalty"):
-            if getattr(self, name) is not None:
-                _require_within(name, getattr(self, name), MAX_PENALTY)
-        if self.logit_bias is not None:
-            object.__setattr__(self, "logit_bias", _read_logit_bias(self.logit_bias))
-
-    @property
-    def greedy(self) -> bool:
-        return self.temperature < MIN_TEMPERATURE
-
-    def as_numbers(self, vocab_size: int) -> list[float]:
-        """The penalty, temperature, k, p and log of min_p. One that is not applied gets a value that does nothing."""
-        penalty = float(self.repetition_penalty or 1)
-        if self.greedy:
-            return [penalty, 1, 0, math.inf, -math.inf]
-        top_k = min(int(self.top_k or 0), vocab_size)
-        # A p of 1 would not do, because a rounded sum can reach 1 before the last token.
-        top_p = float(self.top_p) if self.top_p and self.top_p < 1 else math.inf
-        log_min_p = math.log(self.min_p) if self.min_p else -math.inf
-        return [penalty, float(self.temperature), top_k, top_p, log_min_p]
-
-
-def _require_within(name: str, value: Any, limit: int) -> None:
-    if isinstance(value, bool) or not (isinstance(value, Real) and abs(value) <= limit):
-        raise UsageError(f"{name} is {value!r:.60}; pass a number from -{limit} to {limit} (0 does nothing).")
-
-
-def _read_logit_bias(logit_bias: Any) -> dict[int, float]:
-    """JSON's keys are strings, so a token id may be written in digits."""
-    if not isinstance(logit_bias, Mapping):
-        raise UsageError(f"logit_bias is {logit_bias!r:.60}; pass {{token id: number}}, such as {{198: -100}}.")
-    for token, bias in logit_bias.items():
-        if not (isinstance(token, Integral | str) and re.fullmatch("[0-9]{1,20}", str(token))):
-            raise UsageError(f"logit_bias has the key {token!r:.60}; pass token ids, which the tokenizer gives.")
-        _require_within(f"logit_bias[{token}]", bias, MAX_BIAS)
-    return {int(token): float(bias) for token, bias in logit_bias.items()}
+from helpers.decoding.settings import Sampling
 
 
 def process_logits(
@@ -87,18 +17,25 @@ def process_logits(
     samplings: Sequence[Sampling],
     seen: Bool[Tensor, "batch vocab"] | None = None,
     settings: Float[Tensor, "batch setting"] | None = None,
+    counts: Float[Tensor, "batch vocab"] | None = None,
+    bias: Float[Tensor, "batch vocab"] | None = None,
 ) -> Float[Tensor, "batch vocab"]:
-    """Apply each row's own settings, in transformers' order. `seen` marks the tokens that the penalty applies to.
+    """Apply each row's own settings, in transformers' order.
 
+    `seen` marks the tokens of the prompt and the reply, and `counts` says how often each token occurs in the reply.
     `settings` holds each row's `as_numbers`, for a caller that keeps those on the device.
     """
     if settings is None:
         settings = torch.tensor([sampling.as_numbers(logits.shape[1]) for sampling in samplings], device=logits.device)
-    penalty, temperature, top_k, top_p, log_min_p = settings.split(1, dim=1)
+    penalty, frequency, presence, temperature, top_k, top_p, log_min_p = settings.split(1, dim=1)
     sampled = [sampling for sampling in samplings if not sampling.greedy]
 
+    if bias is not None:
+        logits = logits + bias
     if seen is not None:
         logits = penalize_repeats(logits, seen, penalty)
+    if counts is not None:
+        logits = logits - frequency * counts - presence * (counts > 0)
     if sampled:
         logits = logits / temperature
     if largest_k := max((int(sampling.top_k or 0) for sampling in sampled), default=0):
@@ -138,7 +75,8 @@ def keep_top_p_of_candidates(logits: Float[Tensor, " vocab"], p: float) -> Float
     The tokens under (1 - p) / vocab add up to less than 1 - p, so none of them can be needed.
     """
     probs = logits.softmax(dim=-1)
-    candidates = (probs >= (1 - p) / len(probs)).nonzero()[:, 0]
+    threshold = probs.max().clamp(max=(1 - p) / len(probs))  # After rounding, even the best token may be under it.
+    candidates = (probs >= threshold).nonzero()[:, 0]
     candidates_mass = probs[candidates].sum().clamp(min=p).item()
     kept = keep_top_p(logits[candidates], p / candidates_mass)
     return torch.full_like(logits, -math.inf).scatter(0, candidates, kept)
@@ -159,9 +97,8 @@ def _top_p_by_row(
     """`keep_top_p` with a p for each row."""
     if not logits.is_cpu:  # On a GPU the sort is quick, and counting the candidates would wait for the device.
         return keep_top_p(logits, p)
-    limits = [1 if sampling.greedy else sampling.top_p or 1 for sampling in samplings]
-    rows = zip(logits, limits, strict=True)
-    return torch.stack([row if limit == 1 else keep_top_p_of_candidates(row, limit) for row, limit in rows])
+    rows = zip(logits, [sampling.mass_to_keep for sampling in samplings], strict=True)
+    return torch.stack([row if limit > 1 else keep_top_p_of_candidates(row, limit) for row, limit in rows])
 
 
 def _min_p_by_row(

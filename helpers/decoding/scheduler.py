@@ -41,6 +41,12 @@ class Scheduler:
         while self.waiting and self.waiting[0].finish_reason:
             self.waiting.popleft()
 
+    def cancel(self, request: Request) -> None:
+        """Take a request out of the queue, wherever it is. `retire` looks only at the head, as a queue may be long."""
+        if request not in self.running and request in self.waiting:
+            self.waiting.remove(request)
+        self._too_large = []
+
     def make_room(self) -> None:
         """Preempt the newest requests until the others can take their next step. A lone request always runs."""
         while len(self.running) > 1 and not self.fits(self.running):
@@ -53,7 +59,7 @@ class Scheduler:
         batch = [*self.running, request]
         if batch == self._too_large:  # Decoding frees no blocks, so don't search a long prompt's prefix at every step.
             return False
-        request.num_cached = self.cache.reuse_prefix(request.sequence, request.tokens)
+        request.num_cached = self.cache.reuse_prefix(request.sequence, request.tokens_to_next_logits)
         if not self.running:
             return True
         if self.fits(batch) and not self.prefix_is_coming(request):
@@ -88,9 +94,10 @@ class Scheduler:
         """Is a running request about to compute blocks that `request` could share, if it waited for them?"""
         if self.block_size is None:
             return False
+        tokens = request.tokens_to_next_logits
         prefilling = (other for other in self.running if other.num_uncached > 1)
         return any(
-            shareable_prefix(other.tokens, request.tokens, self.block_size) > max(request.num_cached, other.num_cached)
+            shareable_prefix(other.tokens, tokens, self.block_size) > max(request.num_cached, other.num_cached)
             for other in prefilling
         )
 

@@ -10,8 +10,9 @@ from torch.nn import functional as F
 
 from helpers.axes import Float
 from helpers.decoding.backend import Backend, Cache
+from helpers.decoding.logprobs import Sample, describe
 from helpers.decoding.request import Request
-from helpers.decoding.sampler import BadLogitsError, Sample, Sampler, gumbel_noise
+from helpers.decoding.sampler import BadLogitsError, Sampler, gumbel_noise
 from helpers.decoding.transfers import read_back
 
 FIRST_DRAFT_LENGTH = 3
@@ -56,7 +57,7 @@ class Speculator:
             self.draft_length = num_accepted + 1
         elif draft.tokens:
             self.draft_length = min(2 * self.draft_length + 1, MAX_DRAFT_LENGTH)
-        return sampler.describe(logits, request, settled)
+        return describe(logits, settled, request.num_logprobs)
 
     def _max_length(self, backend: Backend, request: Request) -> int:
         room = request.max_new_tokens - request.num_generated - 1  # The pass adds one token of its own.

@@ -63,7 +63,7 @@ class TeacherForcing:
     def _score_alone(self, context: list[int], targets: list[int]) -> list[Forced]:
         tokens = context + targets
         results = []
-        for start, end in self._chunks(len(context), len(tokens)):
+        for start, end in cut_into_passes(len(context), len(tokens), self._backend.short_context):
             # The logits at a position score the token after it, so the chunk's own last token is not fed.
             logits = self._feed(tokens[: end - 1], num_logits=end - start)
             results += _read(logits, range(end - start), tokens[start:end])
@@ -92,22 +92,22 @@ class TeacherForcing:
                 continue
             end = context_length + length
             capacity = min(MAX_LOGITS // length, MAX_GROUP_TOKENS // end)
-            needs_one_pass = len(list(self._chunks(context_length + 1, end))) == 1
+            needs_one_pass = len(list(cut_into_passes(context_length + 1, end, self._backend.short_context))) == 1
             if groups and len(groups[-1]) < capacity and needs_one_pass:
                 groups[-1].append(index)
             else:
                 groups.append([index])
         return groups
 
-    def _chunks(self, start: int, end: int) -> Iterator[tuple[int, int]]:
-        """Cut the targets into passes. One cut is where LongRoPE changes its frequencies, as it does in decoding."""
-        short_context = self._backend.short_context
-        while start < end:
-            chunk_end = min(start + MAX_LOGITS, end)
-            if short_context and start <= short_context:
-                chunk_end = min(chunk_end, short_context + 1)
-            yield start, chunk_end
-            start = chunk_end
+
+def cut_into_passes(start: int, end: int, short_context: int | None) -> Iterator[tuple[int, int]]:
+    """Cut the targets from `start` to `end`. One cut is where LongRoPE changes its frequencies, as in decoding."""
+    while start < end:
+        chunk_end = min(start + MAX_LOGITS, end)
+        if short_context and start <= short_context:
+            chunk_end = min(chunk_end, short_context + 1)
+        yield start, chunk_end
+        start = chunk_end
 
 
 def _read(logits: Float[Tensor, "position vocab"], positions: Sequence[int], targets: Sequence[int]) -> list[Forced]:

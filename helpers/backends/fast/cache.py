@@ -34,7 +34,7 @@ class CachedSequence:
 
 
 class PagedCache:
-    """The `KVCache` of the fast backend. `decoding/backend.py` describes its first six methods."""
+    """The `KVCache` of the fast backend. `decoding/backend.py` describes its first seven methods."""
 
     def __init__(self, store: KVStore, short_context: int | None = None) -> None:
         self.store = store
@@ -81,6 +81,10 @@ class PagedCache:
                     self.store.allocator.unregister(block)
             self.store.release(cached.table, keep=0)
             self.store.trim()
+
+    def count_blocks(self) -> tuple[int, int]:
+        allocator = self.store.allocator  # Without the lock, which a forward pass holds until it ends.
+        return len(allocator.ref_counts), len(allocator.evictable)
 
     def length(self, sequence: int) -> int:
         return len(self.sequences[sequence].tokens) if sequence in self.sequences else 0

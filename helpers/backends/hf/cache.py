@@ -84,6 +84,9 @@ class PaddedCache:
             with suppress(torch.OutOfMemoryError):
                 self.prefixes.keep(held.tokens[: held.prompt_length], held.batch, held.row, held.fingerprint)
 
+    def count_blocks(self) -> tuple[int, int]:
+        return 0, 0
+
     @property
     def tensors(self) -> Any:
         """transformers' cache object for the first sequence's batch."""
