@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from helpers.cli import doctor, grading, jobs, learning, packages, releasing, running, site
+from helpers.cli import doctor, grading, jobs, learning, packages, releasing, running, serving, site
 from helpers.errors import UsageError
 
 app = typer.Typer(
@@ -15,7 +15,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for commands in (learning, site, grading, releasing, running, jobs, packages, doctor):
+for commands in (learning, site, grading, releasing, running, serving, jobs, packages, doctor):
     app.add_typer(commands.app)
 
 

@@ -1,100 +1,71 @@
-"""From a `Completion` to the body of OpenAI's reply."""
+"""The body of OpenAI's response to one request, or the chunks of its stream."""
 
-import json
 import time
-from itertools import accumulate
-from typing import Any
+from collections.abc import Sequence
 
-from helpers.completion import Completion
-
-LOWEST_LOGPROB = -9999.0
-"""What OpenAI writes for an impossible token, since JSON has no infinity."""
-
-
-def chat_reply(completion: Completion, tokenizer: Any, model: str, request_id: str) -> dict[str, Any]:
-    message: dict[str, Any] = {"role": "assistant", "content": completion.text, "refusal": None}
-    finish_reason: str = completion.finish_reason
-    if completion.reasoning:
-        message["reasoning"] = completion.reasoning  # OpenAI has no such field. This is vLLM's name for it.
-    if completion.tool_calls:
-        calls = enumerate(completion.tool_calls)
-        message["tool_calls"] = [_tool_call(call, f"call_{request_id}_{index}") for index, call in calls]
-        message["content"] = completion.text or None
-        finish_reason = "tool_calls" if finish_reason == "stop" else finish_reason
-    choice = {"message": message, "logprobs": _chat_logprobs(completion, tokenizer), "finish_reason": finish_reason}
-    return {"id": f"chatcmpl-{request_id}", "object": "chat.completion", **_envelope(completion, model, choice)}
+from helpers.completion import Completion, Piece, Reply
+from helpers.openai_format.choices import ChatChoice, Json, TextChoice
+from helpers.openai_format.logprobs import Speller
+from helpers.openai_format.requests import Order
 
 
-def text_reply(completion: Completion, tokenizer: Any, model: str, request_id: str) -> dict[str, Any]:
-    logprobs = _text_logprobs(completion, tokenizer)
-    choice = {"text": completion.text, "logprobs": logprobs, "finish_reason": completion.finish_reason}
-    return {"id": f"cmpl-{request_id}", "object": "text_completion", **_envelope(completion, model, choice)}
+class ResponseWriter:
+    """`replies` has `order.n` replies for each prompt in turn. A writer makes either one body or one stream."""
 
+    def __init__(self, order: Order, replies: Sequence[Reply], spell: Speller, model: str, request_id: str) -> None:
+        self._order, self._replies = order, replies
+        prefix = "chatcmpl" if order.chat else "cmpl"
+        self._header = {"id": f"{prefix}-{request_id}", "created": int(time.time()), "model": model}
+        self._has_begun = False
+        self._choices: list[ChatChoice | TextChoice] = []
+        for index, reply in enumerate(replies):
+            has_logprobs = reply.request.num_logprobs is not None
+            if order.chat:
+                self._choices.append(ChatChoice(spell, f"{request_id} {index}", has_logprobs))
+            else:
+                prompt = order.prompts[index // order.n]
+                self._choices.append(TextChoice(spell, order, prompt, reply.request.prompt, has_logprobs))
 
-def token_text(tokenizer: Any, token_id: int) -> str:
-    """Decode a token after a word, since some tokenizers drop the space that starts a text."""
-    word = tokenizer.convert_tokens_to_ids("a")
-    before, after = tokenizer.decode([[word], [word, token_id]], clean_up_tokenization_spaces=False)
-    return after.removeprefix(before)
+    def whole(self) -> Json:
+        """Write the response once every reply has finished."""
+        completions = [reply.completion() for reply in self._replies]
+        pairs = enumerate(zip(self._choices, completions, strict=True))
+        choices = [{"index": index, **choice.whole(completion)} for index, (choice, completion) in pairs]
+        kind = "chat.completion" if self._order.chat else "text_completion"
+        return {**self._header, "object": kind, "choices": choices, "usage": self._usage(completions)}
 
+    def chunks(self, index: int, piece: Piece, finish_reason: str | None) -> list[Json]:
+        """Write what one step has added to one reply.
 
-def finite(logprob: float) -> float:
-    return max(logprob, LOWEST_LOGPROB)
+        A chat's roles go out with its first piece and no sooner, since benchmarks time the first chunk. They go out
+        for every choice in order, which the `openai` client needs to put a stream together.
+        """
+        if not (piece.has_news or finish_reason):
+            return []
+        choices = []
+        if self._order.chat and not self._has_begun:
+            opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+            choices = [{"index": each, **opening} for each in range(len(self._choices))]
+        self._has_begun = True
+        choices.append({"index": index, **self._choices[index].delta(self._replies[index], piece, finish_reason)})
+        return [self._chunk([choice]) for choice in choices]
 
+    def usage_chunk(self) -> Json:
+        return self._chunk([]) | {"usage": self._usage([reply.completion() for reply in self._replies])}
 
-def finite_logprobs(completion: Completion) -> list[tuple[int, float, dict[int, float]]]:
-    """Return each token's id, its logprob, and the logprobs of the best tokens by id, in a form that JSON can hold."""
-    return [
-        (token_id, finite(logprob), {best: finite(value) for best, value in (top or {}).items()})
-        for token_id, logprob, top in completion.logprobs or []
-        if logprob is not None
-    ]
+    def _chunk(self, choices: list[Json]) -> Json:
+        kind = "chat.completion.chunk" if self._order.chat else "text_completion"
+        return {**self._header, "object": kind, "choices": choices}
 
-
-def _envelope(completion: Completion, model: str, choice: dict[str, Any]) -> dict[str, Any]:
-    prompt_tokens, reply_tokens = completion.prompt_tokens, len(completion.token_ids)
-    usage = {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": reply_tokens,
-        "total_tokens": prompt_tokens + reply_tokens,
-    }
-    return {"created": int(time.time()), "model": model, "choices": [{"index": 0, **choice}], "usage": usage}
-
-
-def _tool_call(call: dict[str, Any], call_id: str) -> dict[str, Any]:
-    function = {"name": call["name"], "arguments": json.dumps(call["arguments"], ensure_ascii=False)}
-    return {"id": call_id, "type": "function", "function": function}
-
-
-def _chat_logprobs(completion: Completion, tokenizer: Any) -> dict[str, Any] | None:
-    def entry(token_id: int, logprob: float) -> dict[str, Any]:
-        text = token_text(tokenizer, token_id)
-        is_whole = "\N{REPLACEMENT CHARACTER}" not in text  # Decoding loses the bytes of a part of a character.
-        return {"token": text, "logprob": logprob, "bytes": list(text.encode()) if is_whole else None}
-
-    if completion.logprobs is None:
-        return None
-    content = [
-        entry(token_id, logprob) | {"top_logprobs": [entry(*best) for best in top.items()]}
-        for token_id, logprob, top in finite_logprobs(completion)
-    ]
-    return {"content": content, "refusal": None}
-
-
-def _text_logprobs(completion: Completion, tokenizer: Any) -> dict[str, Any] | None:
-    def by_text(logprobs: dict[int, float]) -> dict[str, float]:
-        top: dict[str, float] = {}
-        for token_id, logprob in logprobs.items():  # Of two tokens with one text, the first is the likelier.
-            top.setdefault(token_text(tokenizer, token_id), logprob)
-        return top
-
-    if completion.logprobs is None:
-        return None
-    steps = finite_logprobs(completion)
-    tokens = [token_text(tokenizer, token_id) for token_id, _, _ in steps]
-    return {
-        "tokens": tokens,
-        "token_logprobs": [logprob for _, logprob, _ in steps],
-        "top_logprobs": [by_text(top | {token_id: logprob}) for token_id, logprob, top in steps],
-        "text_offset": list(accumulate(map(len, tokens), initial=0))[:-1],
-    }
+    def _usage(self, completions: list[Completion]) -> Json:
+        """A prompt counts once, however many replies it has."""
+        first_replies = completions[:: self._order.n]
+        prompt_tokens = sum(completion.prompt_tokens for completion in first_replies)
+        cached_tokens = sum(completion.cached_tokens for completion in first_replies)
+        reply_tokens = 0 if self._order.echo_only else sum(len(completion.token_ids) for completion in completions)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": reply_tokens,
+            "total_tokens": prompt_tokens + reply_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        }

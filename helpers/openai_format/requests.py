@@ -1,40 +1,41 @@
-"""From an OpenAI request body to a prompt and the options of `engine.add`."""
+"""From an OpenAI request body to prompts and their options. A field that would change a reply is honoured or refused."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from helpers.errors import UsageError, require_count
-from helpers.options import CONSTRAINTS, SAMPLING_OPTIONS
+from helpers.openai_format.options import OPTION_FIELDS, read_options
 
 CHAT, COMPLETIONS = "/chat/completions", "/completions"
-ALIASES = {
-    "max_tokens": "max_new_tokens",
-    "max_completion_tokens": "max_new_tokens",
-    "chat_template_kwargs": "template_args",
-}
-OPTION_FIELDS = (
-    *("max_new_tokens", *SAMPLING_OPTIONS, "stop", "stop_ids", "seed", "logprobs", "tools", "template_args"),
-    *(*CONSTRAINTS, *ALIASES, "top_logprobs", "response_format"),
-)
-"""The fields that `read_options` reads: our names, and then OpenAI's and vLLM's."""
+SAME_NAME = ("logit_bias", "ignore_eos", "tool_choice", "parallel_tool_calls")
+"""Options that only a body sets, and that it writes as `engine.add` does."""
 NO_EFFECT = {
     *("user", "metadata", "store", "safety_identifier", "service_tier", "prediction", "stream", "stream_options"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
 }
 """Fields that decide how a reply is billed, logged or delivered, and not what it says."""
-DEFAULT_ONLY = {
-    "n": 1,
-    "best_of": 1,
-    "frequency_penalty": 0,
-    "presence_penalty": 0,
-    "logit_bias": {},
-    "echo": False,
-    "suffix": "",
-    "modalities": ["text"],
-    "tool_choice": "auto",
-    "parallel_tool_calls": True,
-}
+DEFAULT_ONLY = {"suffix": "", "modalities": ["text"], "min_tokens": 0, "skip_special_tokens": True}
 """Fields that are accepted only with the value that asks for nothing."""
+
+
+@dataclass(frozen=True)
+class Order:
+    """What one body asks for."""
+
+    chat: bool
+    prompts: list[Any]
+    options: dict[str, Any]
+    n: int = 1
+    """The number of replies to each prompt."""
+    echo: bool = False
+    """Whether each reply starts with its prompt."""
+    echo_only: bool = False
+    """Whether `max_tokens` was 0. The engine still generates one token, which the reply leaves out."""
+
+    @property
+    def num_replies(self) -> int:
+        return len(self.prompts) * self.n
 
 
 def is_chat(url: object) -> bool:
@@ -44,91 +45,67 @@ def is_chat(url: object) -> bool:
     return url.endswith(CHAT)
 
 
-def read_body(body: object, chat: bool) -> tuple[Any, dict[str, Any]]:
-    """Return the prompt and the options. A field that would change the reply is honoured or refused.
-
-    The exception is "model": the caller has chosen the model, and names it in the reply.
-    """
+def read_body(body: object, chat: bool, jinja: str = "") -> Order:
+    """Read every field except "model", which is the caller's business. `jinja` is the model's chat template."""
     if not isinstance(body, Mapping):
         raise UsageError(f"the body is {body!r:.60}; pass a JSON object.")
     fields = {name: value for name, value in body.items() if value is not None and name not in {"model", *NO_EFFECT}}
-    prompt = _take_prompt(fields, chat)
-    if fields.get("tool_choice") == "none":
-        fields |= {"tools": [], "tool_choice": "auto"}
-    if fields.get("tools") == []:
-        fields.pop("parallel_tool_calls", None)
-    _refuse_strict_tools(fields.get("tools"))
-    for name, value in fields.items():
-        if name in DEFAULT_ONLY and value != DEFAULT_ONLY[name]:
-            raise UsageError(f"{name} is {value!r:.60}, and only {DEFAULT_ONLY[name]!r} is supported; remove it.")
-        if name not in DEFAULT_ONLY and name not in OPTION_FIELDS:
-            raise UsageError(f"the body's {name} is not supported; remove it.")
-    return prompt, read_options(fields)
+    prompts = _take_prompts(fields, chat)
+    n = _take_n(fields)
+    echo = False if chat and fields.get("echo") else read_switch("echo", fields.pop("echo", False))
+    echo_only = echo and fields.get("max_tokens") == 0
+    if echo_only:
+        fields["max_tokens"] = 1
+    effort = fields.pop("reasoning_effort", None) if chat and "reasoning_effort" in jinja else None
+    _refuse_others(fields, chat)
+
+    options = read_options(fields) | {name: fields[name] for name in SAME_NAME if name in fields}
+    if echo and options.get("logprobs") is not None:
+        options["prompt_logprobs"] = options["logprobs"]
+    if effort is not None and isinstance(variables := options.get("template_args", {}), dict):
+        options["template_args"] = variables | {"reasoning_effort": effort}
+    return Order(chat, prompts, options, n, echo, echo_only)
 
 
-def _take_prompt(fields: dict[str, Any], chat: bool) -> Any:
+def read_switch(name: str, value: object) -> bool:
+    if value is not None and not isinstance(value, bool):
+        raise UsageError(f"{name} is {value!r:.60}; pass true or false.")
+    return bool(value)
+
+
+def _take_prompts(fields: dict[str, Any], chat: bool) -> list[Any]:
     name = "messages" if chat else "prompt"
     if name not in fields:
         raise UsageError(f'the body has no "{name}", which /v1{CHAT if chat else COMPLETIONS} needs; add it.')
-    prompt = fields.pop(name)
-    if chat and not isinstance(prompt, list):
-        raise UsageError(f"messages is {prompt!r:.60}; pass a list of messages.")
-    if not chat and isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
-        if len(prompt) > 1:
-            raise UsageError(f"the body has {len(prompt)} prompts; give each one a request of its own.")
-        return prompt[0]
-    return prompt
+    match fields.pop(name):
+        case [Mapping(), *_] as messages if chat:
+            return [messages]
+        case other if chat:
+            raise UsageError(f'messages is {other!r:.60}; pass a list such as [{{"role": "user", "content": "Hi"}}].')
+        case prompt if _is_text_or_ids(prompt):
+            return [prompt]
+        case [_, *_] as prompts if all(map(_is_text_or_ids, prompts)):
+            return list(prompts)
+        case other:
+            raise UsageError(f"prompt is {other!r:.60}; pass a string, a list of token ids, or a list of either.")
 
 
-def _refuse_strict_tools(tools: Any) -> None:
-    for tool in tools if isinstance(tools, list) else []:
-        function = tool.get("function") if isinstance(tool, dict) else None
-        if isinstance(function, dict) and function.get("strict"):
-            raise UsageError('a tool is "strict", but the arguments of a call are not enforced; remove "strict".')
+def _is_text_or_ids(prompt: object) -> bool:
+    return isinstance(prompt, str) or (isinstance(prompt, list) and {type(token) for token in prompt} == {int})
 
 
-def read_options(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Give the `OPTION_FIELDS` among `fields` our names. A value of None in the result turns that option off."""
-    options: dict[str, Any] = {}
-    for field in OPTION_FIELDS:
-        if field not in fields or field in ("top_logprobs", "response_format"):
-            continue
-        name, value = ALIASES.get(field, field), fields[field]
-        if name == "max_new_tokens":
-            require_count(field, value)
-        if options.setdefault(name, value) != value:
-            raise UsageError(f"{field} disagrees with another field that sets {name}; keep one of them.")
-    if options.get("top_k") in (0, -1):  # How transformers and vLLM turn it off.
-        options["top_k"] = None
-    if "logprobs" in fields or "top_logprobs" in fields:
-        options["logprobs"] = _read_logprobs(fields.get("logprobs"), fields.get("top_logprobs"))
-    if "response_format" in fields:
-        if clashes := options.keys() & set(CONSTRAINTS):
-            raise UsageError(f"response_format and {min(clashes)} are both set; keep one of them.")
-        options["schema"] = _read_response_format(fields["response_format"])
-    return options
+def _take_n(fields: dict[str, Any]) -> int:
+    n = fields.pop("n", 1)
+    require_count("n", n)
+    if (best_of := fields.pop("best_of", n)) != n:
+        raise UsageError(f"best_of is {best_of!r:.60}, and replies are not ranked; ask for n replies with logprobs.")
+    return n
 
 
-def _read_logprobs(logprobs: Any, top_logprobs: Any) -> Any:
-    """A chat request has a switch and a count. A completion request has the count alone, as we do."""
-    if top_logprobs is not None:
-        require_count("top_logprobs", top_logprobs, minimum=0)
-    if logprobs is None or logprobs is True:
-        return top_logprobs or 0
-    if top_logprobs:
-        raise UsageError(f"top_logprobs is set, and logprobs is {logprobs!r:.60}; set logprobs to true.")
-    return None if logprobs is False else logprobs
-
-
-def _read_response_format(response_format: Any) -> dict[str, Any] | None:
-    match response_format:
-        case {"type": "text"}:
-            return None
-        case {"type": "json_object"} if "schema" not in response_format:
-            return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return schema
-    raise UsageError(
-        f'response_format is {response_format!r:.60}; pass {{"type": "json_object"}}, '
-        'or {"type": "json_schema", "json_schema": {"schema": ...}}.'
-    )
+def _refuse_others(fields: Mapping[str, Any], chat: bool) -> None:
+    for name, value in fields.items():
+        if name in DEFAULT_ONLY:
+            if value != DEFAULT_ONLY[name]:
+                raise UsageError(f"{name} is {value!r:.60}, and only {DEFAULT_ONLY[name]!r} is supported; remove it.")
+        elif name not in (*OPTION_FIELDS, *SAME_NAME):
+            raise UsageError(f"{name:.60} is not supported in /v1{CHAT if chat else COMPLETIONS} here; remove it.")

@@ -1,0 +1,77 @@
+"""How much one request may ask for. Every request shares one engine, so a huge request would slow all the others."""
+
+import json
+from typing import Any
+
+from fastapi import Request
+
+from helpers.errors import UsageError
+from helpers.openai_format.requests import Order
+from helpers.options import CONSTRAINTS
+from helpers.serve.errors import Refusal
+
+MAX_BODY_BYTES = 4 * 2**20
+MAX_NESTING = 64
+MAX_REPLIES = 128
+MAX_MESSAGES = 2048
+MAX_TOP_LOGPROBS = 20
+MAX_STOPS = 32
+MAX_STOP_CHARACTERS = 256
+MAX_CONSTRAINT_CHARACTERS = 64_000
+"""For a schema, a regex, the choices or the tools, as JSON."""
+
+
+async def receive_json(request: Request) -> Any:
+    """Read the body, and stop as soon as it is known to be too large."""
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise Refusal(415, "The body must be JSON; send the header `Content-Type: application/json`.")
+    _check_size(int(request.headers.get("content-length", 0)))
+    data = bytearray()
+    async for part in request.stream():
+        data += part
+        _check_size(len(data))
+    try:
+        body = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"the body is not valid JSON ({error}); send one JSON object, in UTF-8.") from None
+    _check_nesting(body)
+    return body
+
+
+def check_order(order: Order, capacity: int) -> None:
+    """Refuse an order that is too large. The library then checks that each value makes sense."""
+    options = order.options
+    _at_most(min(MAX_REPLIES, capacity), order.num_replies, "replies (n times the number of prompts)")
+    if order.chat:
+        _at_most(MAX_MESSAGES, len(order.prompts[0]), "messages")
+    if isinstance(options.get("logprobs"), int):
+        _at_most(MAX_TOP_LOGPROBS, options["logprobs"], "top logprobs")
+    stop = options.get("stop", [])
+    stops = stop if isinstance(stop, list) else [stop]
+    if not all(isinstance(each, str) for each in stops):
+        raise UsageError(f"stop is {stop!r:.60}; pass a string, or a list of strings.")
+    _at_most(MAX_STOPS, len(stops), "stop strings")
+    _at_most(MAX_STOP_CHARACTERS, max(map(len, stops), default=0), "characters in a stop string")
+    for name in (*CONSTRAINTS, "tools"):
+        size = len(json.dumps(options.get(name), ensure_ascii=False, separators=(",", ":")))
+        _at_most(MAX_CONSTRAINT_CHARACTERS, size, f"characters in its {name}")
+
+
+def _at_most(limit: int, count: int, what: str) -> None:
+    if count > limit:
+        raise UsageError(f"the request has {count:,} {what}, and the limit is {limit:,}; ask for fewer.")
+
+
+def _check_size(num_bytes: int) -> None:
+    if num_bytes > MAX_BODY_BYTES:
+        raise Refusal(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes; split it, or shorten the prompt.")
+
+
+def _check_nesting(body: Any) -> None:
+    """Templates, schemas and error messages all walk a value by recursion."""
+    level = [[body]]
+    for _ in range(MAX_NESTING + 1):
+        values = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
+        level = [value for value in values if isinstance(value, dict | list)]
+    if level:
+        raise UsageError(f"the body nests lists and objects more than {MAX_NESTING} deep; flatten it.")
