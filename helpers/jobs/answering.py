@@ -61,4 +61,4 @@ class Answerer:
             return self.output.failed(row, TOO_BIG)
         if isinstance(reply.error, UsageError):
             return self.output.failed(row, str(reply.error))
-        return self.output.answered(row, reply.completion())
+        return self.output.answered(row, reply)

@@ -27,6 +27,7 @@ from helpers.jobs.settings import Settings
 from helpers.jobs.tasks import TaskReader
 from helpers.jobs.work_queue import WorkQueue, count_copies
 from helpers.loading.devices import pick_device
+from helpers.openai_format.logprobs import Speller
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def run_job(
             prompts = InputFile(copy, str(source), {"id", "prompt", "messages", *settings.row_settings})
         tasks = TaskReader(settings, device)
         described = _same_everywhere(rank, settings.describe(device))
-        output = Output(tasks.lm.tokenizer, settings.model, tasks.optional_fields())
+        output = Output(Speller(tasks.lm.tokenizer), settings.model, tasks.optional_fields())
         answerer = Answerer(tasks, output, batch_size)
         if rank.index != 0:
             team.follow(answerer)

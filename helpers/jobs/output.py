@@ -4,10 +4,11 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from helpers.completion import Completion
+from helpers.completion import Reply
 from helpers.jobs.rows import Answer, Row
-from helpers.openai_format.replies import chat_reply, finite, finite_logprobs, text_reply, token_text
-from helpers.openai_format.requests import is_chat
+from helpers.openai_format.logprobs import Speller, finite, finite_logprobs
+from helpers.openai_format.replies import ResponseWriter
+from helpers.openai_format.requests import read_batch_line
 from helpers.scoring import Score
 
 LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
@@ -17,17 +18,17 @@ RESERVED = frozenset({"text", "finish_reason", "error"})
 
 @dataclass(frozen=True)
 class Output:
-    tokenizer: Any
+    spell: Speller
     model: str
     reserved: frozenset[str]
     """The fields that some answer of this job may have, besides `RESERVED`. No input field is written under one."""
 
-    def answered(self, row: Row, completion: Completion) -> Answer:
+    def answered(self, row: Row, reply: Reply) -> Answer:
         if row.style == "openai":
-            reply = chat_reply if is_chat(row.fields["url"]) else text_reply
-            body = reply(completion, self.tokenizer, self.model, str(row.index))
+            body = ResponseWriter(read_batch_line(row.fields), [reply], self.spell, self.model, str(row.index)).whole()
             response = {"status_code": 200, "request_id": f"req_{row.index}", "body": body}
             return _batch_answer(row, response, None)
+        completion = reply.completion()
         result: dict[str, Any] = {"text": completion.text, "finish_reason": completion.finish_reason}
         if completion.reasoning:
             result["reasoning"] = completion.reasoning
@@ -36,7 +37,7 @@ class Output:
         if completion.logprobs is not None:
             result["logprobs"] = [
                 self._token(token_id, logprob) | {"top": [self._token(*best) for best in top.items()]}
-                for token_id, logprob, top in finite_logprobs(completion)
+                for token_id, logprob, top in finite_logprobs(completion.logprobs)
             ]
         return self._plain_answer(row, result)
 
@@ -53,7 +54,7 @@ class Output:
         return self._plain_answer(row, {"line": row.line, "error": reason})
 
     def _token(self, token_id: int, logprob: float) -> dict[str, Any]:
-        return {"token_id": token_id, "token": token_text(self.tokenizer, token_id), "logprob": logprob}
+        return {"token_id": token_id, "token": self.spell(token_id), "logprob": logprob}
 
     def _plain_answer(self, row: Row, result: dict[str, Any]) -> Answer:
         given_id = row.fields.get("id")

@@ -13,7 +13,7 @@ from helpers.loading.adapters import is_adapter
 from helpers.loading.checkpoint import Checkpoint
 from helpers.loading.devices import dtype_name, pick_device, pick_dtype, pick_fast_device
 from helpers.loading.names import as_name
-from helpers.openai_format.requests import OPTION_FIELDS
+from helpers.openai_format.options import OPTION_FIELDS
 
 ROW_SETTINGS = (*OPTION_FIELDS, "continuations")
 

@@ -11,7 +11,8 @@ from helpers.errors import UsageError
 from helpers.jobs.cells import read_cell
 from helpers.jobs.rows import EXAMPLE, Row
 from helpers.jobs.settings import Settings
-from helpers.openai_format.requests import is_chat, read_body, read_options
+from helpers.openai_format.options import read_options
+from helpers.openai_format.requests import read_batch_line
 from helpers.options import CONSTRAINTS, Options
 from helpers.scoring import Score, score
 from helpers.text.formats import call_syntax, reasoning_syntax
@@ -50,7 +51,8 @@ class TaskReader:
             raise UsageError(row.unreadable)
         continuations, raw = None, row.style == "format 1"
         if row.style == "openai":
-            prompt, own = read_body(row.fields.get("body"), is_chat(row.fields.get("url")))
+            order = read_batch_line(row.fields)
+            prompt, own = order.prompts[0], order.options
         else:
             prompt = _prompt(_values(row, ["prompt", "messages"]))
             if raw:

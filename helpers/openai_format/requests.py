@@ -8,7 +8,7 @@ from helpers.errors import UsageError, require_count
 from helpers.openai_format.options import OPTION_FIELDS, read_options
 
 CHAT, COMPLETIONS = "/chat/completions", "/completions"
-SAME_NAME = ("logit_bias", "ignore_eos", "tool_choice", "parallel_tool_calls")
+SAME_NAME = ("ignore_eos", "tool_choice", "parallel_tool_calls")
 """Options that only a body sets, and that it writes as `engine.add` does."""
 NO_EFFECT = {
     *("user", "metadata", "store", "safety_identifier", "service_tier", "prediction", "stream", "stream_options"),
@@ -38,11 +38,16 @@ class Order:
         return len(self.prompts) * self.n
 
 
-def is_chat(url: object) -> bool:
-    """Tell the two endpoints apart, and refuse any other. Azure writes them without /v1."""
+def read_batch_line(line: Mapping[str, Any]) -> Order:
+    """Read one line of a batch file, which gets one reply. Azure writes the url without /v1."""
+    url = line.get("url")
     if not (isinstance(url, str) and url.removeprefix("/v1") in (CHAT, COMPLETIONS)):
         raise UsageError(f"url is {url!r:.60}; only /v1{CHAT} and /v1{COMPLETIONS} can be answered.")
-    return url.endswith(CHAT)
+    order = read_body(line.get("body"), chat=url.endswith(CHAT))
+    if order.num_replies > 1:
+        cause = f"n is {order.n}" if order.n > 1 else f"the body has {len(order.prompts)} prompts"
+        raise UsageError(f"{cause}, and a line gets one reply; give each reply a line of its own.")
+    return order
 
 
 def read_body(body: object, chat: bool, jinja: str = "") -> Order:

@@ -63,6 +63,8 @@ class Completions:
         if not isinstance(seed, int | None):
             raise UsageError(f"seed is {seed!r:.60}; pass a whole number.")
         options = Options(self._backend, self._chat_template if order.chat else self._text_template, **keywords)
+        if len(order.prompts) == order.n == 1:  # An error then names no row.
+            return [options.start(order.prompts[0], max_new_tokens, seed)]
         prompts = [prompt for prompt in order.prompts for _ in range(order.n)]
         return options.start_all(prompts, max_new_tokens, seed)
 
