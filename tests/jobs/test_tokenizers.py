@@ -32,7 +32,7 @@ def tokenizer(bare):
     return bare.parent
 
 
-@pytest.mark.parametrize("command", ["chat", "generate"])
+@pytest.mark.parametrize("command", ["chat", "generate", "serve"])
 def test_each_argument_of_load_has_a_flag(command):
     flags = {parameter.name for parameter in typer.main.get_command(app).commands[command].params}
     assert inspect.signature(helpers.load).parameters.keys() - flags == {"name_or_path"}
