@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from helpers.completion import Completion, Piece, Reply
-from helpers.decoding.sampler import Sample
+from helpers.decoding.logprobs import Sample
 from helpers.openai_format.logprobs import Speller, TextLogprobs, chat_logprobs
 from helpers.openai_format.requests import Order
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from helpers.decoding.sampler import Sample
+from helpers.decoding.logprobs import Sample
 from helpers.text.streaming import UNFINISHED, Detokenizer
 
 LOWEST_LOGPROB = -9999.0

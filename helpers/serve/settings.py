@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from helpers.decoding.engine import DEFAULT_BATCH_SIZE, DEFAULT_TOKEN_BUDGET
-from helpers.decoding.sampling import Sampling
+from helpers.decoding.settings import Sampling
 from helpers.errors import UsageError, require_count
 
 

@@ -32,8 +32,8 @@ class Clients:
         return self.openai.chat.completions.create(model=NAME, messages=messages, **fields)
 
     def complete(self, prompt, **fields):
-        """The client's own type refuses the null that starts an echo's logprobs."""
-        client = self.lenient if fields.get("echo") else self.openai
+        """The client's own type refuses two nulls that OpenAI sends: an echo's first logprob, and a chunk's reason."""
+        client = self.lenient if fields.get("echo") or fields.get("stream") else self.openai
         return client.completions.create(model=NAME, prompt=prompt, **fields)
 
     def post(self, body, **headers):
