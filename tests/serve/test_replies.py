@@ -67,7 +67,14 @@ def test_each_of_several_prompts_gets_n_samples(server, lm):
 
 
 def test_the_client_joins_a_stream_into_the_whole_response(server):
-    fields = {"n": 3, "seed": 5, "max_tokens": 9, "logprobs": True, "top_logprobs": 2, "extra_body": {"ignore_eos": True}}
+    fields = {
+        "n": 3,
+        "seed": 5,
+        "max_tokens": 9,
+        "logprobs": True,
+        "top_logprobs": 2,
+        "extra_body": {"ignore_eos": True},
+    }
     whole = server.chat(HI, **fields)
     options = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
     with server.openai.chat.completions.stream(model=NAME, messages=HI, **fields, **options) as stream:
