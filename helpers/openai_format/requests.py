@@ -1,4 +1,4 @@
-"""From an OpenAI request body to prompts and their options. A field that would change a reply is honoured or refused."""
+"""From an OpenAI request body to prompts and their options. A field that changes a reply is honoured or refused."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -56,7 +56,7 @@ class Completions:
 
     def _prepare(self, order: Order) -> list[Reply]:
         """Start the replies exactly as `generate` does, given each prompt `n` times."""
-        keywords = {"temperature": self._settings.temperature} | order.options
+        keywords: dict[str, Any] = {"temperature": self._settings.temperature} | order.options
         default_max_tokens = self._backend.context_length if order.chat else COMPLETION_MAX_TOKENS
         max_new_tokens = keywords.pop("max_new_tokens", default_max_tokens)
         seed = keywords.pop("seed", None)

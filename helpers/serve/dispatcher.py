@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
-from functools import partial
 
 from helpers.completion import Reply
 from helpers.serve.engine_thread import EngineThread, Event
@@ -41,8 +40,8 @@ class Dispatcher:
         self._capacity = capacity
         self._tickets: dict[Reply, Ticket] = {}  # The replies that are waiting or running.
         self._num_preparing = 0
-        publish = partial(asyncio.get_running_loop().call_soon_threadsafe, self._deliver)
-        self.thread = EngineThread(engine, publish)
+        loop = asyncio.get_running_loop()
+        self.thread = EngineThread(engine, publish=lambda events: loop.call_soon_threadsafe(self._deliver, events))
         self.metrics = Metrics(lambda: self.thread.load)
 
     async def submit(self, num_replies: int, prepare: Callable[[], list[Reply]]) -> Ticket:

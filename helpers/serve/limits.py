@@ -15,6 +15,7 @@ MAX_NESTING = 64
 MAX_REPLIES = 128
 MAX_MESSAGES = 2048
 MAX_TOP_LOGPROBS = 20
+MAX_BIASES = 1024
 MAX_STOPS = 32
 MAX_STOP_CHARACTERS = 256
 MAX_CONSTRAINT_CHARACTERS = 64_000
@@ -46,6 +47,8 @@ def check_order(order: Order, capacity: int) -> None:
         _at_most(MAX_MESSAGES, len(order.prompts[0]), "messages")
     if isinstance(options.get("logprobs"), int):
         _at_most(MAX_TOP_LOGPROBS, options["logprobs"], "top logprobs")
+    if isinstance(options.get("logit_bias"), dict):
+        _at_most(MAX_BIASES, len(options["logit_bias"]), "tokens in logit_bias")
     stop = options.get("stop", [])
     stops = stop if isinstance(stop, list) else [stop]
     if not all(isinstance(each, str) for each in stops):
@@ -69,7 +72,7 @@ def _check_size(num_bytes: int) -> None:
 
 def _check_nesting(body: Any) -> None:
     """Templates, schemas and error messages all walk a value by recursion."""
-    level = [[body]]
+    level: list[Any] = [[body]]
     for _ in range(MAX_NESTING + 1):
         values = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
         level = [value for value in values if isinstance(value, dict | list)]

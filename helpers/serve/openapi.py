@@ -35,7 +35,7 @@ CALL = record("function", id=TEXT, type=FUNCTION, function=record("name", name=T
 CONTENT = either(TEXT, array(record("type", "text", type={"const": "text"}, text=TEXT)))
 MESSAGE = record("role", role={"enum": list(ROLES)}, content=CONTENT, tool_calls=array(CALL), tool_call_id=TEXT)
 
-SHARED_FIELDS = {
+SHARED_FIELDS: dict[str, Schema] = {
     "model": TEXT,
     "n": COUNT | {"maximum": MAX_REPLIES},
     "stream": SWITCH,
@@ -58,7 +58,7 @@ SHARED_FIELDS = {
     "regex": TEXT,
     "choices": array(TEXT, minItems=1),
 }
-CHAT_FIELDS = {
+CHAT_FIELDS: dict[str, Schema] = {
     "messages": array(MESSAGE, minItems=1, maxItems=MAX_MESSAGES),
     "max_completion_tokens": COUNT,
     "max_tokens": COUNT,
@@ -70,7 +70,7 @@ CHAT_FIELDS = {
     "reasoning_effort": TEXT,
     "chat_template_kwargs": OBJECT,
 }
-COMPLETION_FIELDS = {
+COMPLETION_FIELDS: dict[str, Schema] = {
     "prompt": either(PROMPT, array(PROMPT, minItems=1)),
     "max_tokens": number("integer", minimum=0),
     "logprobs": TOP_LOGPROBS,

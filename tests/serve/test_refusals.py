@@ -53,6 +53,7 @@ REFUSED = [
     (TEXT | {"stop": "a" * 257}, "257 characters"),
     (TEXT | {"temperature": float("nan")}, "temperature"),
     (TEXT | {"logit_bias": {"999999": 1}}, "logit_bias"),
+    (TEXT | {"logit_bias": dict.fromkeys(range(1025), 1)}, "limit is 1,024"),
     (TEXT | {"\ud83d": 1}, "not supported"),
 ]
 
