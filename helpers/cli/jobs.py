@@ -34,6 +34,9 @@ def generate(
     top_p: options.TopP = None,
     min_p: options.MinP = None,
     repetition_penalty: options.RepetitionPenalty = None,
+    frequency_penalty: options.FrequencyPenalty = None,
+    presence_penalty: options.PresencePenalty = None,
+    logit_bias: options.LogitBias = None,
     stop: options.Stop = None,
     stop_ids: options.StopIds = None,
     seed: options.Seed = None,
@@ -41,6 +44,8 @@ def generate(
     regex: Annotated[str | None, typer.Option(help="A regular expression that each reply matches.")] = None,
     choice: Annotated[list[str] | None, typer.Option(help="A reply that is allowed. Repeat it for each one.")] = None,
     tools: Annotated[Path | None, typer.Option(help="A file with a JSON list of tools that may be called.")] = None,
+    tool_choice: Annotated[str | None, typer.Option(help="auto, none, required, or the name of a tool.")] = None,
+    parallel_tool_calls: Annotated[bool | None, typer.Option(help="Whether a reply may make several calls.")] = None,
     template_args: options.TemplateArgs = None,
     logprobs: Annotated[
         int | None, typer.Option(help="Give each token's logprob, and those of this many best tokens.", min=0)
@@ -62,6 +67,7 @@ def generate(
     from helpers.jobs.settings import Settings
     from helpers.loading.names import course_model
 
+    penalties = repetition_penalty, frequency_penalty, presence_penalty
     settings = Settings(
         model=model or course_model(),
         revision=revision,
@@ -73,12 +79,14 @@ def generate(
         draft=draft,
         template=options.template_source(template),
         max_new_tokens=max_new_tokens,
-        sampling=Sampling(temperature, top_k, top_p, min_p, repetition_penalty),
+        sampling=Sampling(temperature, top_k, top_p, min_p, *penalties, options.biases(logit_bias)),
         stop=stop or [],
         stop_ids=stop_ids or [],
         seed=seed,
         logprobs=logprobs,
         tools=_read_json("--tools", tools, list),
+        tool_choice=_read_tool_choice(tool_choice),
+        parallel_tool_calls=parallel_tool_calls,
         template_args=options.template_variables(template_args),
         schema=_read_json("--schema", schema, dict),
         regex=regex,
@@ -95,6 +103,10 @@ def generate(
             f'{summary.failed:,} could not be answered: each has an "error", and its "line" in {file}.', err=True
         )
         raise typer.Exit(1)
+
+
+def _read_tool_choice(text: str | None) -> str | dict[str, Any] | None:
+    return text if text in (None, "auto", "none", "required") else {"type": "function", "function": {"name": text}}
 
 
 def _read_json(flag: str, path: Path | None, kind: type) -> Any:

@@ -25,6 +25,11 @@ TopK = Annotated[int | None, Option(help="Sample from this many tokens.")]
 TopP = Annotated[float | None, Option(help="Sample from the fewest tokens with this much probability.")]
 MinP = Annotated[float | None, Option(help="Rule out tokens this much less likely than the best.")]
 RepetitionPenalty = Annotated[float | None, Option(help="Above 1 discourages tokens that have occurred.")]
+FrequencyPenalty = Annotated[float | None, Option(help="Lowers a token's logit for each use in the reply. -2 to 2.")]
+PresencePenalty = Annotated[float | None, Option(help="Lowers a token's logit once it is in the reply. -2 to 2.")]
+LogitBias = Annotated[
+    str | None, Option(metavar="JSON", help="""Numbers to add to the logits, by token id, such as '{"198": -100}'.""")
+]
 Stop = Annotated[list[str] | None, Option(help="End a reply at this text. May be repeated.")]
 StopIds = Annotated[list[int] | None, Option("--stop-ids", help="End a reply at this token id. May be repeated.")]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
@@ -61,15 +66,20 @@ def template_source(template: str | None) -> str | None:
 
 
 def template_variables(template_args: str | None) -> dict[str, Any] | None:
-    if template_args is None:
+    return _json_object("--template-args", template_args, '{"enable_thinking": false}')
+
+
+def biases(logit_bias: str | None) -> dict[Any, Any] | None:
+    return _json_object("--logit-bias", logit_bias, '{"198": -100}')
+
+
+def _json_object(flag: str, text: str | None, example: str) -> dict[str, Any] | None:
+    if text is None:
         return None
     with suppress(ValueError):
-        if isinstance(variables := json.loads(template_args), dict):
-            return variables
-    raise UsageError(
-        f"--template-args is {template_args!r:.60}; pass a JSON object in quotes, "
-        """such as '{"enable_thinking": false}'."""
-    )
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise UsageError(f"{flag} is {text!r:.60}; pass a JSON object in quotes, such as '{example}'.")
 
 
 @contextmanager

@@ -31,6 +31,9 @@ def chat(
     top_p: options.TopP = None,
     min_p: options.MinP = None,
     repetition_penalty: options.RepetitionPenalty = None,
+    frequency_penalty: options.FrequencyPenalty = None,
+    presence_penalty: options.PresencePenalty = None,
+    logit_bias: options.LogitBias = None,
     stop: options.Stop = None,
     stop_ids: options.StopIds = None,
     seed: options.Seed = None,
@@ -41,7 +44,10 @@ def chat(
     from helpers.decoding.sampling import Sampling
     from helpers.loading.names import course_model
 
-    sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty)  # Checked before the slow load.
+    penalties = repetition_penalty, frequency_penalty, presence_penalty
+    sampling = Sampling(
+        temperature, top_k, top_p, min_p, *penalties, options.biases(logit_bias)
+    )  # Before the slow load.
     variables = options.template_variables(template_args)
     lm = helpers.load(
         model or course_model(), quant, adapter, device, dtype, fast, revision=revision, tokenizer=tokenizer

@@ -87,4 +87,4 @@ def _read_logit_bias(logit_bias: Any) -> dict[int, float]:
         if not (isinstance(token, Integral | str) and re.fullmatch("[0-9]{1,20}", str(token))):
             raise UsageError(f"logit_bias has the key {token!r:.60}; pass token ids, which the tokenizer gives.")
         _require_within(f"logit_bias[{token}]", bias, MAX_BIAS)
-    return {int(token): float(bias) for token, bias in logit_bias.items()}
+    return dict(sorted((int(token), float(bias)) for token, bias in logit_bias.items()))

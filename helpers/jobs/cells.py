@@ -10,7 +10,7 @@ from helpers.errors import UsageError
 
 MISSING = ("", "na", "nan", "null")
 LIST_OF_STRINGS = re.compile(r"""\s*\[\s*(["'].*)?\]\s*""", re.DOTALL)
-FRACTIONS = ("temperature", "top_p", "min_p", "repetition_penalty")
+FRACTIONS = ("temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
 WHOLE_NUMBER = re.compile(r"(-?\d+)([.,]00?)?")
 """pandas writes 20 as 20.0 in a column that has a gap. 1.000 and 1,000 may mean a thousand, so they don't match."""
 

@@ -20,7 +20,7 @@ from helpers.jobs.answering import Answerer, Record
 from helpers.jobs.launcher import Rank
 from helpers.jobs.notices import notices
 from helpers.jobs.output import Output
-from helpers.jobs.progress import Progress, open_progress, progress_path, refuse_other_output
+from helpers.jobs.progress import Progress, job_format, open_progress, progress_path, refuse_other_output
 from helpers.jobs.reading.input_file import InputFile
 from helpers.jobs.rows import Answer
 from helpers.jobs.settings import Settings
@@ -48,7 +48,10 @@ def run_job(
     with team.joined(rank, pick_device(device)), ExitStack() as files:
         if rank.index == 0:  # Check the files first, since loading a model is slow.
             copy = files.enter_context(_private_copy(source, out, overwrite))
-            prompts = InputFile(copy, str(source), {"id", "prompt", "messages", *settings.row_settings})
+            version = job_format(out, overwrite)
+            prompts = InputFile(
+                copy, str(source), {"id", "prompt", "messages", *settings.row_settings(version)}, version
+            )
         tasks = TaskReader(settings, device)
         described = _same_everywhere(rank, settings.describe(device))
         output = Output(Speller(tasks.lm.tokenizer), settings.model, tasks.optional_fields())
@@ -61,10 +64,10 @@ def run_job(
             _require_usable_row(prompts, tasks, out)
         described["input"] = f"{prompts.count} rows with hash {prompts.digest[:16]}"
         progress = files.enter_context(open_progress(out, described, overwrite))
-        kept, is_format_1 = progress.done, progress.format == 1
-        for notice in notices(prompts, out, settings, output, is_format_1):
+        kept = progress.done
+        for notice in notices(prompts, out, settings, output):
             print(notice, file=sys.stderr)
-        rows = prompts.rows(is_format_1)
+        rows = prompts.rows()
         may_sample = not settings.sampling.greedy or "temperature" in prompts.fields or prompts.has_requests
         if settings.seed is not None and may_sample:
             rows = count_copies(rows, tasks)  # Finished rows count as copies too.

@@ -13,11 +13,9 @@ from threading import Lock
 from typing import Any, BinaryIO
 
 from helpers.errors import UsageError
-from helpers.jobs.rows import Answer
+from helpers.jobs.rows import FORMAT, Answer
 
 APPLICATION_ID = int.from_bytes(b"dlab")
-FORMAT = 2
-"""Format 1 has the same tables. Its jobs read no settings from their rows, and its answers have fewer fields."""
 SCHEMA = f"""
     BEGIN;
     CREATE TABLE settings (name TEXT PRIMARY KEY, json TEXT NOT NULL);
@@ -40,6 +38,16 @@ def refuse_other_output(out: Path) -> None:
         raise UsageError(f"{out} already exists, with no {progress_path(out).name} to go on from; {START_AGAIN}.")
 
 
+def job_format(out: Path, overwrite: bool) -> int:
+    """The format in which the job will run. It decides which columns are read, so the job asks before its input."""
+    if overwrite or not (out.exists() and progress_path(out).exists()):
+        return FORMAT
+    with ExitStack() as stack:
+        database = _connect(progress_path(out), stack)
+        has_answers = database.execute("SELECT 1 FROM answers").fetchone()
+        return database.execute("PRAGMA user_version").fetchone()[0] if has_answers else FORMAT
+
+
 class Progress:
     """The stored answers, and the output that they are copied to. Threads may share one."""
 
@@ -47,7 +55,6 @@ class Progress:
         self._database, self._out, self._written = database, out, written
         self._lock = Lock()
         self.done, self.failed = database.execute("SELECT count(*), coalesce(sum(failed), 0) FROM answers").fetchone()
-        (self.format,) = database.execute("PRAGMA user_version").fetchone()
         self._write_ready()
 
     def has(self, index: int) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from helpers.decoding.sampling import Sampling
 from helpers.errors import UsageError
 from helpers.jobs.fingerprints import fingerprint, tokenizer_fingerprint
+from helpers.jobs.rows import FORMAT
 from helpers.language_model import LanguageModel
 from helpers.loader import load
 from helpers.loading.adapters import is_adapter
@@ -14,8 +15,11 @@ from helpers.loading.checkpoint import Checkpoint
 from helpers.loading.devices import dtype_name, pick_device, pick_dtype, pick_fast_device
 from helpers.loading.names import as_name
 from helpers.openai_format.options import OPTION_FIELDS
+from helpers.options import CONSTRAINTS
 
+PROMPT_OPTIONS = ("tools", "tool_choice", "template_args")
 ROW_SETTINGS = (*OPTION_FIELDS, "continuations")
+SINCE_FORMAT_3 = ("frequency_penalty", "presence_penalty", "logit_bias")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +42,8 @@ class Settings:
     seed: int | None
     logprobs: int | None = None
     tools: list[Any] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
     template_args: dict[str, Any] | None = None
     schema: Any = None
     regex: str | None = None
@@ -52,14 +58,14 @@ class Settings:
                 f"pass all, or one of {', '.join(ROW_SETTINGS)}."
             )
 
-    @property
-    def row_settings(self) -> list[str]:
-        """The fields of a row that are read as its settings."""
-        return [name for name in ROW_SETTINGS if not {name, "all"} & set(self.as_data or [])]
+    def row_settings(self, version: int = FORMAT) -> list[str]:
+        """The fields of a row that are read as its settings, in a job of this format."""
+        as_data = {*(self.as_data or []), *(SINCE_FORMAT_3 if version < 3 else ())}
+        return [] if version == 1 or "all" in as_data else [name for name in ROW_SETTINGS if name not in as_data]
 
     def keywords(self) -> dict[str, Any]:
         """The keyword arguments of `Options`, for a row with no settings of its own."""
-        names = ("stop", "stop_ids", "logprobs", "tools", "template_args", "schema", "regex", "choices")
+        names = ("stop", "stop_ids", "logprobs", *PROMPT_OPTIONS, "parallel_tool_calls", *CONSTRAINTS)
         return asdict(self.sampling) | {name: getattr(self, name) for name in names}
 
     def load(self, device: str | None) -> tuple[LanguageModel, Any]:

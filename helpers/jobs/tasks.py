@@ -10,7 +10,7 @@ from helpers.completion import Reply
 from helpers.errors import UsageError
 from helpers.jobs.cells import read_cell
 from helpers.jobs.rows import EXAMPLE, Row
-from helpers.jobs.settings import Settings
+from helpers.jobs.settings import PROMPT_OPTIONS, Settings
 from helpers.openai_format.options import read_options
 from helpers.openai_format.requests import read_batch_line
 from helpers.options import CONSTRAINTS, Options
@@ -49,7 +49,7 @@ class TaskReader:
     def read(self, row: Row) -> Task:
         if row.unreadable:
             raise UsageError(row.unreadable)
-        continuations, raw = None, row.style == "format 1"
+        continuations, raw = None, row.version == 1
         if row.style == "openai":
             order = read_batch_line(row.fields)
             prompt, own = order.prompts[0], order.options
@@ -57,7 +57,7 @@ class TaskReader:
             prompt = _prompt(_values(row, ["prompt", "messages"]))
             if raw:
                 _refuse_newer_prompt(prompt)
-            fields = _values(row, [] if raw else self.settings.row_settings)
+            fields = _values(row, self.settings.row_settings(row.version))
             own, continuations = read_options(fields), fields.get("continuations")
         keywords = _overlay(self.settings.keywords(), own)
         max_new_tokens = keywords.pop("max_new_tokens", self.settings.max_new_tokens)
@@ -78,7 +78,7 @@ class TaskReader:
 
     def _prompt_options(self, task: Task) -> Options:
         """Only the options that shape the prompt, so that no constraint is compiled."""
-        keywords = {name: task.keywords[name] for name in ("tools", "template_args")}
+        keywords = {name: task.keywords[name] for name in PROMPT_OPTIONS}
         return self._options(json.dumps(keywords), task.raw)
 
     def _make_options(self, keywords: str, raw: bool) -> Options:
@@ -86,7 +86,7 @@ class TaskReader:
 
     def optional_fields(self) -> frozenset[str]:
         """The fields that some answers of this job may have, and others not."""
-        tokenizer, row_settings = self.lm.tokenizer, self.settings.row_settings
+        tokenizer, row_settings = self.lm.tokenizer, self.settings.row_settings()
         jinja = self._templates[False].renderer.jinja
         possible = {
             "reasoning": reasoning_syntax(tokenizer, jinja, tokenizer.get_added_vocab()),
