@@ -172,7 +172,7 @@ def test_stop_strings_end_the_answer_and_not_the_reasoning_or_a_call():
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("answer", ["\n a\n", json.dumps(OSLO), "a" + QWEN_CALL])
 def test_a_constrained_answer_is_all_that_follows_the_preamble(family, answer):
-    template = Template(tokenizer_of(family))
+    template = Template(tokenizer_of(family), holds_calls=False).using([weather], None)
     opening, closing, open_answer = template.preamble(HI, template.encode(HI))
     assert read(template, open_answer + answer, constrained=True) == (answer, "", [])
     assert (opening is None) == (family == "llama")

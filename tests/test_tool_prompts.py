@@ -125,7 +125,7 @@ def test_a_template_that_would_drop_tools_is_refused_and_one_that_drops_calls_or
     with pytest.raises(UsageError, match=r"leaves out the tool weather.*template="):
         template.using([weather], None)
     assert template.encode([*LOOP[:2], user("Thanks")])
-    assert "leaves out the call to weather" in caplog.text
+    assert "leaves out a tool call" in caplog.text
     if source != "user-bot":  # That format has no tool role, and refuses the message.
         assert template.encode([user("Hi"), RESULT]) == template.encode([user("Hi")])
         assert "leaves out the tool's result" in caplog.text

@@ -1,34 +1,31 @@
 """The rules of a grammar that holds a reply's tool calls to the tools' names and schemas."""
 
-import json
 from collections.abc import Mapping
 from functools import partial
 
-from helpers.errors import UsageError, blaming
+from helpers.errors import UsageError
 from helpers.text.lark import ANY_TEXT, string, symbols
-from helpers.text.schemas import read_schema
 from helpers.text.tool_choice import HeldCalls
 
 BLANKS = r"/[\s\x1c-\x1f]*/"
 """What `str.lstrip` drops."""
 
 
-def call_rules(calls: HeldCalls, answer_rule: str | None, control_ids: Mapping[str, int]) -> list[str]:
-    """Define `reply`, which follows any reasoning. `answer_rule` is the constraint on an answer, if there is one."""
+def call_rules(
+    calls: HeldCalls, argument_rules: Mapping[str, str], answer_rule: str, control_ids: Mapping[str, int]
+) -> list[str]:
+    """Define `reply`, which follows any reasoning. `argument_rules` has a rule for each tool, by its name."""
     layout, write = calls.layout, partial(symbols, control_ids=control_ids)
-    rules = ["call: " + " | ".join(f"call_{number}" for number in range(len(calls.schemas)))]
-    for number, (name, schema) in enumerate(calls.schemas.items()):
-        with blaming(f"The parameters of {name}"):
-            checked = read_schema(schema)
+    rules = ["call: " + " | ".join(f"call_{number}" for number in range(len(argument_rules)))]
+    for number, (name, rule) in enumerate(argument_rules.items()):
         head = write(layout.head.replace("NAME", name))
-        rules.append(f"call_{number}: {head} arguments_{number} {write(layout.tail)}")
-        rules.append(f"arguments_{number}: %json {json.dumps(checked, ensure_ascii=False)}")
+        rules += [f"call_{number}: {head} arguments_{number} {write(layout.tail)}", f"arguments_{number}: {rule}"]
     more = f"({write(layout.separator)} call)*" if calls.choice.parallel and layout.separator else ""
     rules.append(f"calls: {write(layout.before)} call {more} {write(layout.after)}")
     return rules + _reply_rules(calls, answer_rule, control_ids)
 
 
-def _reply_rules(calls: HeldCalls, answer_rule: str | None, control_ids: Mapping[str, int]) -> list[str]:
+def _reply_rules(calls: HeldCalls, answer_rule: str, control_ids: Mapping[str, int]) -> list[str]:
     layout = calls.layout
     tag, has_token = symbols(layout.tag, control_ids), layout.tag in control_ids
     if layout.may_be_bare:

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from helpers.text.encoding import Encoder
-from helpers.text.messages import Message
+from helpers.text.messages import Message, check_text
 from helpers.text.rendering import Renderer
 
 NEVER = "(?!)"  # A regular expression that matches nothing.
@@ -45,6 +45,7 @@ class ControlTokens:
         }
         self.ids = self.special | {token: index for token, index in unmarked.items() if token in sample}
         self._all_ids = self.special | unmarked
+        self._longest = max(map(len, self._all_ids), default=0)
         self._special_pattern, self._control_pattern = _pattern(self.special), _pattern(self.ids)
         self._all_pattern = _pattern(self._all_ids)
         # A tokenizer spells out special tokens only. To spell out an unmarked one, cut it after its first character.
@@ -57,10 +58,11 @@ class ControlTokens:
         Any other control token is escaped while the template runs, and is then spelt out in ordinary tokens.
         """
         mark = secrets.token_hex(8)
-        tools, template_args = _escape([renderer.tools, renderer.template_args], self._all_pattern, mark)
+        tools, template_args = self._escape([renderer.tools, renderer.template_args], self._all_pattern, mark)
         escaped = [self._escape_message(message, bool(tools), mark) for message in messages]
         text = replace(renderer, tools=tools, template_args=template_args).render(escaped)
-        text += _escape(continuation, self._special_pattern, mark)
+        text += self._escape(continuation, self._special_pattern, mark)
+        check_text(text, "the prompt")
         if mark not in text:
             return self._encoder.encode(text)
 
@@ -81,9 +83,30 @@ class ControlTokens:
         else:  # With no tools=, a caller may describe tools in a message, using the model's own tags.
             content_pattern = self._control_pattern
         return {
-            key: _escape(value, content_pattern if key == "content" else self._all_pattern, mark)
+            key: self._escape(value, content_pattern if key == "content" else self._all_pattern, mark)
             for key, value in message.items()
         }
+
+    def _escape(self, value: Any, tokens: re.Pattern[str], mark: str) -> Any:
+        """Rewrite the tokens in hexadecimal, between two marks, in every string and key of `value`."""
+        if isinstance(value, str):
+            return self._escape_text(value, tokens, mark)
+        if isinstance(value, list | tuple):
+            return [self._escape(item, tokens, mark) for item in value]
+        if hasattr(value, "items"):
+            return {self._escape(key, tokens, mark): self._escape(item, tokens, mark) for key, item in value.items()}
+        return value
+
+    def _escape_text(self, text: str, tokens: re.Pattern[str], mark: str) -> str:
+        """The template or the next field could complete a token that the text begins, so that is escaped too."""
+        body, ending = text.rstrip(), ""
+        if any(body[-length:] in self._beginnings for length in range(1, min(len(body), self._longest) + 1)):
+            text, ending = body[:-1], _in_hex(body[-1], mark) + text[len(body) :]
+        return tokens.sub(lambda match: _in_hex(match[0], mark), text) + ending
+
+    @cached_property
+    def _beginnings(self) -> set[str]:
+        return {token[:length] for token in self._all_ids for length in range(1, len(token))}
 
     def _encode_text(self, text: str) -> list[int]:
         return self._encoder.encode(text, split_special_tokens=True)
@@ -107,18 +130,9 @@ def _pattern(tokens: Iterable[str]) -> re.Pattern[str]:
     return re.compile("(" + ("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or NEVER) + ")")
 
 
+def _in_hex(text: str, mark: str) -> str:
+    return mark + text.encode().hex() + mark
+
+
 def _unescape(text: str, mark: str) -> str:
     return re.sub(f"{mark}(.*?){mark}", lambda match: bytes.fromhex(match[1]).decode(), text)
-
-
-def _escape(value: Any, tokens: re.Pattern[str], mark: str) -> Any:
-    """Rewrite the tokens in hexadecimal, between two marks, in every string and key of `value`."""
-    if isinstance(value, str):
-        text = tokens.sub(lambda match: mark + match[0].encode().hex() + mark, value)
-        is_unfinished = tokens.search(text + ">")  # A template may write the last character, as in <parameter=KEY>.
-        return text[:-1] + mark + text[-1:].encode().hex() + mark if is_unfinished else text
-    if isinstance(value, list | tuple):
-        return [_escape(item, tokens, mark) for item in value]
-    if hasattr(value, "items"):
-        return {_escape(key, tokens, mark): _escape(item, tokens, mark) for key, item in value.items()}
-    return value

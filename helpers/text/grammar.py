@@ -1,27 +1,29 @@
-"""From `schema=`, `regex=`, `choices=` and the tools to a grammar in llguidance's dialect of Lark."""
+"""The grammar of a whole reply: any reasoning, and then an answer that fits its constraint, or valid tool calls."""
 
-import json
 import re
-from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, regex_to_lark
+from llguidance import LLMatcher, LLParserLimits
 
-from helpers.errors import UsageError
+from helpers.errors import UsageError, blaming
 from helpers.text.call_grammar import call_rules
+from helpers.text.constraint_rules import RULES, schema_rule
 from helpers.text.grammar_tokens import grammar_tokens
 from helpers.text.lark import ANY_TEXT, string, symbols
 from helpers.text.messages import check_text
 from helpers.text.replies import Preamble
-from helpers.text.schemas import read_schema
 from helpers.text.tool_choice import HeldCalls
+from helpers.text.trial_compile import MAX_CPU_SECONDS, MAX_MEGABYTES, is_affordable
 
 MAX_CHARACTERS = 1_000_000
 LIMITS = LLParserLimits(verbose_errors=False)
-OUR_SOURCE = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n +\d+ \| .*|<non-verbose/>", re.DOTALL)
-"""The parts of llguidance's message that point into our Lark source, which the caller never saw."""
+OUR_SOURCE = re.compile(
+    r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n +\d+ \| .*|<non-verbose/>|<backtrace>.*", re.DOTALL
+)
+"""The parts of llguidance's message that point into our Lark source or its own, which the caller never saw."""
 REWORDINGS = {
+    "panic: assertion failed: grammar.symbols.len() < u16::MAX as usize - 10": "its grammar is too large",
     "NoExtensionBias": "no text can match it",
     "Enable 'coerce_one_of' option to approximate oneOf with anyOf": "Write anyOf, if a value may fit two branches.",
 }
@@ -34,22 +36,26 @@ class Grammar:
         self, name: str, value: Any, tokenizer: Any, vocab_size: int, end_ids: frozenset[int], calls: HeldCalls | None
     ) -> None:
         """`name` is the option: "schema", "regex" or "choices", or "tools" if only the `calls` are constrained."""
-        self.name, self._calls = name, calls
-        answer_rule = RULES[name](value) if name in RULES else None
+        self.name = name
+        answer_rule = RULES[name](value) if name in RULES else ""
+        self._argument_rules = {}
+        for tool, schema in calls.schemas.items() if calls else ():
+            with blaming(f"The parameters of {tool}"):
+                self._argument_rules[tool] = schema_rule(schema)
+        _check_size(name, [rule for rule in (answer_rule, *self._argument_rules.values()) if rule])
+
         self._tokens, self.blank_ids = grammar_tokens(tokenizer, vocab_size, end_ids)
         added = tokenizer.added_tokens_encoder.items()
         self._control_ids = {text: token for text, token in added if self._tokens.is_special_token(token)}
-        rules = call_rules(calls, answer_rule, self._control_ids) if calls else [f"reply: {answer_rule}"]
-        self._rules = "\n".join(rules)
-        check_text(self._rules, name)
-        if len(self._rules) > MAX_CHARACTERS:
-            raise UsageError(f"{name} has {len(self._rules):,} characters; shorten it to {MAX_CHARACTERS:,}.")
+        self._rules = [f"reply: {answer_rule}"]
+        if calls:
+            self._rules = call_rules(calls, self._argument_rules, answer_rule, self._control_ids)
         self._compiled: dict[Preamble, LLMatcher] = {}
 
     def compiled(self, preamble: Preamble) -> LLMatcher:
         """Give the parser of a reply that starts with `preamble`. A reply advances a copy of that parser."""
         if preamble not in self._compiled:
-            matcher = self._compile("\n".join([*self._preamble_rules(preamble), self._rules]))
+            matcher = self._compile("\n".join([*self._preamble_rules(preamble), *self._rules]))
             if matcher.is_error():
                 self._blame_a_tool()
                 raise self.refusal(matcher)
@@ -72,8 +78,8 @@ class Grammar:
         return matcher
 
     def _blame_a_tool(self) -> None:
-        for name, schema in self._calls.schemas.items() if self._calls else ():
-            matcher = self._compile(f"start: {schema_rule(schema)}")
+        for name, rule in self._argument_rules.items():
+            matcher = self._compile(f"start: {rule}")
             if matcher.is_error():
                 raise self.refusal(matcher, f"parameters of {name}")
 
@@ -92,29 +98,16 @@ class Grammar:
         return [f"start: ({write(preamble.open_reasoning)} thoughts {closing}){optional} {reply}", thoughts]
 
 
-def schema_rule(schema: Any) -> str:
-    return f"%json {json.dumps(read_schema(schema), ensure_ascii=False)}"
-
-
-def regex_rule(regex: Any) -> str:
-    if isinstance(regex, re.Pattern):
-        if regex.flags & ~re.UNICODE:
-            raise UsageError("regex was compiled with flags; pass a string, with flags such as (?i) at its start.")
-        regex = regex.pattern
-    if not isinstance(regex, str) or not regex:
-        raise UsageError(f"regex is {regex!r:.60}; pass a regular expression as a string, such as r'\\d+'.")
-    check_text(regex, "regex")
-    if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance would silently drop a last backslash.
-        raise UsageError("regex ends with a lone backslash; remove it, or write two to match one.")
-    return f"/{regex_to_lark(regex, use_ascii='d')}/"  # Otherwise \d would allow the digits of every script.
-
-
-def choices_rule(choices: Any) -> str:
-    is_collection = isinstance(choices, Iterable) and not isinstance(choices, str | Mapping)
-    listed = list(choices) if is_collection else []
-    if not listed or not all(isinstance(choice, str) and choice for choice in listed):
-        raise UsageError(f"choices is {choices!r:.60}; pass a list of strings, none empty, such as ['yes', 'no'].")
-    return "CHOICE\nCHOICE: " + " | ".join(map(string, listed))  # As one terminal, thousands of choices stay quick.
-
-
-RULES = {"schema": schema_rule, "regex": regex_rule, "choices": choices_rule}
+def _check_size(name: str, rules: list[str]) -> None:
+    """Refuse the rules that the caller supplied, if compiling them would endanger this process."""
+    size = sum(map(len, rules))
+    if size > MAX_CHARACTERS:
+        raise UsageError(f"{name} has {size:,} characters; shorten it to {MAX_CHARACTERS:,}.")
+    named = {f"rule_{number}": rule for number, rule in enumerate(rules)}
+    source = "\n".join(["start: " + " | ".join(named), *(f"{label}: {rule}" for label, rule in named.items())])
+    check_text(source, name)
+    if not is_affordable(source):
+        raise UsageError(
+            f"The {name} can't be enforced: compiling takes over {MAX_CPU_SECONDS} seconds or {MAX_MEGABYTES} MB, "
+            "or nests too deeply.\nUse fewer properties, alternatives, repeats or chained $refs."
+        )

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from helpers.errors import UsageError, blaming
+from helpers.text.data import check_depth
 from helpers.text.tools import standard_calls
 
 Message = Mapping[str, Any]
@@ -38,6 +39,7 @@ def standard_messages(messages: object, reasoning_key: str = REASONING_KEYS[0]) 
             f"a prompt can't be a {type(messages).__name__}; pass a string, or a list of messages "
             "such as [{'role': 'user', 'content': 'Hi'}]. Token ids must be one flat list."
         )
+    check_depth(messages, "a message")
     standard = [_standard(message, f"message {index}", reasoning_key) for index, message in enumerate(messages)]
     num_calls = 0
     unanswered: list[str] = []
@@ -61,7 +63,7 @@ def _standard(given: object, name: str, reasoning_key: str) -> dict[str, Any]:
     if not isinstance(given, Mapping) or "role" not in message or not ("content" in given or may_lack_content):
         raise UsageError(f"{name} is {given!r:.60}; write it as {{'role': 'user', 'content': 'Hi'}}.")
     if message["role"] not in ROLES:
-        raise UsageError(f"{name} has the role {message['role']!r}; use one of {', '.join(ROLES)}.")
+        raise UsageError(f"{name} has the role {message['role']!r:.60}; use one of {', '.join(ROLES)}.")
     if "content" in message or not may_lack_content:
         message["content"] = _as_text(message.get("content"), f"the content of {name}")
     if reasonings:
@@ -84,7 +86,7 @@ def _text_of_part(part: Any, what: str) -> str:
     kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
     if kind != "text" or not isinstance(part.get("text"), str):
         raise UsageError(
-            f"{what} has a part of type {kind!r} with no text; pass a string, or {{'type': 'text', 'text': ...}} parts."
+            f"{what} has a part of type {kind!r:.60} with no text; pass a string, or {{'type': 'text', 'text': ...}} parts."
         )
     return part["text"]
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from helpers.errors import UsageError, warn_once
 from helpers.text.messages import SYSTEM_ROLES, Message
@@ -13,6 +13,17 @@ from helpers.text.tools import function_of
 
 CURE = "use a model that was trained with tools, or pass Jinja source that writes them as template="
 TOOL_CURE = f"pass tool_choice='required' or a named function, which a grammar enforces; or {CURE}"
+
+
+class Risk(NamedTuple):
+    """A text that a template may leave out."""
+
+    holder: dict[str, Any]
+    key: str
+    kind: str
+    place: str
+    """A warning omits this: warnings are logged and remembered, and a server's requests must not be."""
+    cure: str
 
 
 def leaves_out_tools(renderer: Renderer) -> bool:
@@ -32,28 +43,26 @@ def check_omissions(renderer: Renderer, messages: Sequence[Message]) -> None:
     at_risk = list(_texts_at_risk(tools, copies, TOOL_CURE if renderer.choice.mode == "auto" else CURE))
     if not at_risk:
         return
-    for number, (holder, key, _) in enumerate(at_risk):
-        holder[key] += f"{PROBE}{number}x"
+    for number, risk in enumerate(at_risk):
+        risk.holder[risk.key] += f"{PROBE}{number}x"
     written = set(re.findall(rf"{PROBE}(\d+)x", replace(renderer, tools=tools).render(copies)))
-    for number, (_, _, complaint) in enumerate(at_risk):
+    for number, risk in enumerate(at_risk):
         if str(number) in written:
             continue
         if tools:
-            raise UsageError(f"this chat template leaves out {complaint}.")
-        warn_once(f"This chat template leaves out {complaint}.")
+            raise UsageError(f"this chat template leaves out {risk.kind} {risk.place}; {risk.cure}.")
+        warn_once(f"This chat template leaves out {risk.kind} of a conversation; {risk.cure}.")
 
 
-def _texts_at_risk(
-    tools: list[dict[str, Any]], messages: list[dict[str, Any]], tool_cure: str
-) -> Iterator[tuple[dict[str, Any], str, str]]:
-    """Yield the dict and the key that hold each text, and what to say if the text is left out."""
+def _texts_at_risk(tools: list[dict[str, Any]], messages: list[dict[str, Any]], tool_cure: str) -> Iterator[Risk]:
     for function in map(function_of, tools):
-        yield function, "name", f"the tool {function['name']}; {tool_cure}"
+        yield Risk(function, "name", "the tool", function["name"], tool_cure)
     for index, message in enumerate(messages):
+        place = f"in message {index}"
         if message["role"] == "tool":
-            yield message, "content", f"the tool's result in message {index}; {CURE}"
+            yield Risk(message, "content", "the tool's result", place, CURE)
         if message["role"] in SYSTEM_ROLES and index > 0:
-            yield message, "content", f"the instructions in message {index}; move them into the first message"
+            yield Risk(message, "content", "later instructions", place, "move them into the first message")
         for number, function in enumerate(map(function_of, message.get("tool_calls", []))):
             cure = "give each call a message of its own, followed by its result" if number else CURE
-            yield function, "name", f"the call to {function['name']} in message {index}; {cure}"
+            yield Risk(function, "name", "a tool call", place, cure)

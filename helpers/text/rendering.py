@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import jinja2
-
 from helpers.errors import UsageError
 from helpers.text.described_tools import describe_tools
 from helpers.text.messages import REASONING_KEYS, Message, standard_messages
@@ -94,7 +92,7 @@ class Renderer:
                 continue_final_message=continued or False,
                 **self.template_args,
             )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:  # Jinja lets Python's own errors through.
+        except Exception as error:  # A template is a program, so a value that it doesn't expect can raise anything.
             if str(error).startswith("continue_final_message"):
                 raise UsageError(
                     f"this chat template doesn't write the last message's {continued} as it is, so the reply can't "

@@ -32,8 +32,9 @@ class Preamble(NamedTuple):
 class ReplyFormat:
     """Without tools, nothing is read as a call, except gpt-oss's: an ordinary answer may look like one."""
 
-    def __init__(self, renderer: Renderer, encoder: Encoder) -> None:
+    def __init__(self, renderer: Renderer, encoder: Encoder, holds_calls: bool) -> None:
         self._renderer = renderer
+        self._holds_calls = holds_calls and bool(renderer.tools)
         self._added = {token.content: index for index, token in encoder.added_tokens.items()}
         self._special = {token.content for token in encoder.added_tokens.values() if token.special}
         tokenizer, jinja = renderer.tokenizer, renderer.jinja
@@ -44,13 +45,13 @@ class ReplyFormat:
         if is_required and (renderer.describes_tools or not (self._calls and self._calls.layout)):
             self._calls = LLAMA  # Plain JSON, which any model can write.
         self._layout = call_layouts.HARMONY if self._thinking is HARMONY else self._calls and self._calls.layout
-        self.enforces_calls = is_required or any(map(is_strict, renderer.tools))
+        self.enforces_calls = self._holds_calls and (is_required or any(map(is_strict, renderer.tools)))
         """Whether the tools need a grammar, even if the answer has no constraint."""
 
     def held_calls(self) -> HeldCalls | None:
         """Say which calls a grammar must allow, or return None if there are no tools."""
         tools, choice = self._renderer.tools, self._renderer.choice
-        if not tools:
+        if not self._holds_calls:
             return None
         if not self._layout:
             raise UsageError(
@@ -99,7 +100,7 @@ class ReplyFormat:
         return content.lstrip().startswith(thinking.open) and thinking.close not in content
 
     def preamble(self, start: Start) -> Preamble:
-        thinking, layout = self._thinking, self._layout if self._renderer.tools else None
+        thinking, layout = self._thinking, self._layout if self._holds_calls else None
         if layout and start.place == "answer" and (layout.open_answer or (layout.may_be_bare and start.continued)):
             raise UsageError(
                 "This model can't call a tool once its answer has begun; remove the last message, which is the "
@@ -113,15 +114,15 @@ class ReplyFormat:
 
     def parser(self, start: Start, constrained: bool) -> Parser | None:
         """Make the parser of one reply, or return None if the whole reply is the answer."""
-        tools = self._renderer.tools
-        if constrained and not tools and self.preamble(start) == Preamble():
+        tools, calls = self._renderer.tools, self._calls if self._holds_calls or not constrained else None
+        if constrained and not calls and self.preamble(start) == Preamble():
             return None
         if self._thinking is HARMONY:
             return HarmonyParser(self._added, start, reads_calls=self._renderer.choice.mode != "none")
-        if not (self._thinking or self._calls):
+        if not (self._thinking or calls):
             return None
         added, has_grammar = self._added, constrained or self.enforces_calls
         if has_grammar:  # A grammar lets the model spell out an unmarked token, unless the token is bracketed.
             bracketed = set(filter(BRACKETED.fullmatch, added))
             added = {tag: added[tag] for tag in self._special | bracketed}
-        return TagParser(self._thinking, self._calls, tools, added, start, verbatim=constrained, json_calls=has_grammar)
+        return TagParser(self._thinking, calls, tools, added, start, verbatim=constrained, json_calls=has_grammar)

@@ -1,12 +1,14 @@
 """A JSON Schema in the forms that callers have one, and the settings with which llguidance compiles it."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from jsonschema import Draft202012Validator
 
 from helpers.errors import UsageError
+from helpers.text.data import check_depth, nested_values
 
 EXAMPLE = '{"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}'
 KEYWORDS = {*Draft202012Validator.VALIDATORS, "$schema", "$id", "$defs", "definitions"}
@@ -21,6 +23,11 @@ MAX_ITEMS, MAX_ITEMS_IN_ALL = 10_000, 200_000
 """llguidance 1.6 makes a rule for each item that a bound counts, so a bound of 2**31 takes all the memory."""
 DATA_KEYWORDS = {"const", "enum", "default", "examples"}
 NAMING_KEYWORDS = {"properties", "patternProperties", "$defs", "definitions"}
+ESCAPED = re.compile(rb'["\\\x00-\x1f\x7f]')
+"""The characters that JSON escapes. llguidance 1.6 loses the text after one, except in a constant's last 31 bytes."""
+PATTERN_PART = re.compile(r"\[(?:\\.|[^]\\]){2,}+]?|\\?.", re.DOTALL)
+"""A class of several characters, an escape, or a character."""
+ESCAPED_IN_PATTERN = re.compile(r'\\?["\x00-\x1f]|\\[\\nrtf]')
 
 
 def read_schema(schema: Any) -> dict[str, Any]:
@@ -35,7 +42,9 @@ def read_schema(schema: Any) -> dict[str, Any]:
         raise UsageError(f"schema is {copy!r:.60}; pass a pydantic class, or a dict such as {EXAMPLE}.")
     if copy and KEYWORDS.isdisjoint(copy):  # JSON Schema ignores unknown keys, so an example would constrain nothing.
         raise UsageError(f"schema has only the keys {list(copy)!r:.60}, which allow any JSON; write it as {EXAMPLE}.")
+    check_depth(copy, "schema")
     parts = list(_subschemas(copy))
+    _refuse_escapes_that_cut_text(parts)
     _tighten_formats(parts)
     _limit_arrays(parts)
     own_settings = copy.get("x-guidance")
@@ -57,6 +66,22 @@ def _subschemas(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
                     pending += value.values()  # Here a key such as "enum" is only a name.
                 elif keyword not in DATA_KEYWORDS:
                     pending.append(value)
+
+
+def _refuse_escapes_that_cut_text(parts: list[dict[str, Any]]) -> None:
+    for part in parts:
+        constants = [value for value, _ in nested_values([part.get("const"), part.get("enum")])]
+        at_risk = [
+            text for text in constants if isinstance(text, str) and ESCAPED.search(text.encode(errors="replace")[:-31])
+        ]
+        pattern = part.get("pattern")
+        if isinstance(pattern, str) and any(map(ESCAPED_IN_PATTERN.fullmatch, PATTERN_PART.findall(pattern))):
+            at_risk.append(pattern)
+        if at_risk:
+            raise UsageError(
+                f"The schema can't be enforced: {at_risk[0]!r:.60} has a quote, a backslash or a control character, "
+                "after which llguidance may lose text. Remove that constant or pattern, and check it in the reply."
+            )
 
 
 def _tighten_formats(parts: list[dict[str, Any]]) -> None:

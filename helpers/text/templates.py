@@ -32,15 +32,16 @@ class Template:
     """A tokenizer with a chat format: its own (None), "user-bot", or Jinja source. Threads may share one.
 
     With `raw`, the template gets the messages unchanged, a new turn follows them, and replies are not parsed.
+    Without `holds_calls`, no tool is strict, and a reply under a constraint can't call a tool. Older jobs need that.
     """
 
-    def __init__(self, tokenizer: Any, source: str | None = None, raw: bool = False) -> None:
+    def __init__(self, tokenizer: Any, source: str | None = None, raw: bool = False, holds_calls: bool = True) -> None:
         is_jinja = isinstance(source, str) and ("{{" in source or "{%" in source)
         if not (source is None or source == "user-bot" or is_jinja):
             raise UsageError(
                 f"template is {source!r:.60}; pass None for the tokenizer's own, 'user-bot', or Jinja source."
             )
-        self.tokenizer = tokenizer
+        self.tokenizer, self._holds_calls = tokenizer, holds_calls
         self._encoder = Encoder(tokenizer)
         self._prefix = self._encoder.automatic_prefix()
         self._use(Renderer(tokenizer, source, raw=raw))
@@ -49,7 +50,7 @@ class Template:
         self.renderer = renderer
         sample = replace(renderer, tools=[], template_args={}).render_if_possible([QUESTION, ANSWER, QUESTION])
         self._controls = ControlTokens(self._encoder, sample, "" if renderer.raw else renderer.jinja)
-        self.format = ReplyFormat(renderer, self._encoder)
+        self.format = ReplyFormat(renderer, self._encoder, self._holds_calls)
         after = renderer.render_if_possible([QUESTION, ANSWER]).partition(PROBE)[2].lstrip()
         closers = {index for token, index in self._controls.ids.items() if after.startswith(token)}
         self.end_ids = frozenset({self.tokenizer.eos_token_id, *self.format.end_ids(closers)} - {None})

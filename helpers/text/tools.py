@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from transformers.utils import get_json_schema
 
 from helpers.errors import UsageError
+from helpers.text.data import plain_data
 
 RESERVED = {"messages", "conversations", *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters}
 """Names that transformers would take as its own options, or that would replace the conversation."""
@@ -18,7 +19,7 @@ RESERVED = {"messages", "conversations", *inspect.signature(PreTrainedTokenizerB
 def standard_tools(tools: object) -> list[dict[str, Any]]:
     if not isinstance(tools, list | tuple):
         raise UsageError(f"tools is {tools!r:.60}; pass a list of functions or JSON schemas.")
-    schemas = _plain_data([_schema(tool) if inspect.isroutine(tool) else tool for tool in tools], "tools")
+    schemas = plain_data([_schema(tool) if inspect.isroutine(tool) else tool for tool in tools], "tools")
     for index, schema in enumerate(schemas):
         if not _has_name(schema):
             raise UsageError(
@@ -36,7 +37,7 @@ def standard_template_args(template_args: object) -> dict[str, Any]:
             f"template_args can't set {min(reserved)}, which is transformers' own argument; "
             "pass only the template's variables, such as enable_thinking."
         )
-    return _plain_data(dict(template_args), "template_args")
+    return plain_data(dict(template_args), "template_args")
 
 
 def standard_calls(calls: object, first_number: int) -> list[dict[str, Any]]:
@@ -47,7 +48,7 @@ def standard_calls(calls: object, first_number: int) -> list[dict[str, Any]]:
     if not isinstance(calls, list | tuple):
         raise UsageError(f"tool_calls is {calls!r:.60}; pass a list of calls.")
     standard = []
-    for number, call in enumerate(_plain_data(calls, "tool_calls"), first_number):
+    for number, call in enumerate(plain_data(calls, "tool_calls"), first_number):
         if not _has_name(call):
             raise UsageError(f"a tool call is {call!r:.60}; write it as {{'name': 'add', 'arguments': {{'a': 1}}}}.")
         if "function" not in call:
@@ -84,12 +85,4 @@ def _arguments(function: dict[str, Any]) -> dict[str, Any]:
             arguments = json.loads(arguments)
     if not isinstance(arguments, dict):
         raise UsageError(f"{function['name']} is called with {arguments!r:.60}; pass a dict, or a JSON object's text.")
-    return _plain_data(arguments, "tool_calls")
-
-
-def _plain_data(value: Any, what: str) -> Any:
-    """Copy a value as JSON's types. A template could print any other object, with its control tokens unescaped."""
-    try:
-        return json.loads(json.dumps(value, ensure_ascii=False).encode())
-    except (TypeError, ValueError, RecursionError) as error:
-        raise UsageError(f"{what} can't be written as JSON ({error}); use strings, numbers, lists and dicts.") from None
+    return plain_data(arguments, "tool_calls")
