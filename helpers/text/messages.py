@@ -86,7 +86,8 @@ def _text_of_part(part: Any, what: str) -> str:
     kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
     if kind != "text" or not isinstance(part.get("text"), str):
         raise UsageError(
-            f"{what} has a part of type {kind!r:.60} with no text; pass a string, or {{'type': 'text', 'text': ...}} parts."
+            f"{what} has a part of type {kind!r:.60} with no text; "
+            "pass a string, or {'type': 'text', 'text': ...} parts."
         )
     return part["text"]
 
