@@ -208,6 +208,7 @@ def test_a_template_with_tools_and_no_known_tags_gets_plain_json():
         ("qwen", {"tools": [*TOOLS, {"name": "f", "parameters": {"not": {}}}]}, 'parameters of f.*"not"'),
         ("qwen", {"template": NO_TOOLS, "tool_choice": "auto"}, "leaves out.*tool_choice='required'"),
         ("qwen", {"template": "user-bot"}, "leaves out the tool paint; use a model"),
+        ("qwen", {"template": "{{ raise_exception(0) if messages[1] }}"}, "leaves out the tool paint"),
         ("qwen", {"template": "{{ tools }}" + NO_TOOLS, "tools": STRICT, "tool_choice": "auto"}, "can't be strict"),
         ("llama", {"tool_choice": "auto", "regex": "a"}, "No token marks"),
         ("spelt tags", {"tool_choice": "auto", "regex": "a"}, "No token marks"),

@@ -51,7 +51,7 @@ class Renderer:
         for message in messages:
             if message["role"] == "developer" and not self._has_developer_role:
                 message["role"] = "system"  # "developer" is OpenAI's newer name for it.
-            if (message["role"] == "system" and not self._has_system_role) or (
+            if (message["role"] == "system" and not self.has_system_role) or (
                 message["role"] == "tool" and self.is_plain
             ):
                 raise UsageError(
@@ -120,7 +120,7 @@ class Renderer:
         return message
 
     @cached_property
-    def _has_system_role(self) -> bool:
+    def has_system_role(self) -> bool:
         self.render([QUESTION])  # If this fails too, the system role is not the cause.
         return PROBE in self.render_if_possible([{"role": "system", "content": PROBE}, QUESTION])
 

@@ -74,7 +74,7 @@ class Template:
             renderer = replace(renderer, template_args=renderer.template_args | standard_template_args(template_args))
         if renderer.is_plain and renderer.template_args:
             raise UsageError("the 'user-bot' template has no variables; leave out template_args.")
-        if choice.mode == "required" and leaves_out_tools(renderer):
+        if choice.mode == "required" and leaves_out_tools(renderer) and renderer.has_system_role:
             renderer = replace(renderer, describes_tools=True)
         check_omissions(renderer, [QUESTION])
         changed = copy(self)
