@@ -14,6 +14,7 @@ from helpers.decoding.request import Request
 from helpers.decoding.sampling import Sampling, request_seed
 from helpers.errors import UsageError, blaming, require_count
 from helpers.option_checks import check_logprobs, check_stop_ids, check_stops, make_drafter, one_each, refuse_option
+from helpers.text.data import check_depth
 from helpers.text.messages import Prompt
 from helpers.text.templates import Template
 from helpers.text.token_ids import as_token_ids, check_token_ids
@@ -65,6 +66,7 @@ class Options:
     ) -> None:
         if unknown := [name for name in sampling if name not in SAMPLING_OPTIONS]:
             refuse_option(unknown[0], ["max_new_tokens", *SAMPLING_OPTIONS, *OTHER_OPTIONS, *CONSTRAINTS])
+        check_depth([stop, tools, tool_choice, parallel_tool_calls, template_args, schema, regex, choices], "an option")
         self.backend = backend
         self.template = template = template.using(tools, template_args, tool_choice, parallel_tool_calls)
         self.num_logprobs = check_logprobs("logprobs", logprobs)

@@ -3,6 +3,7 @@
 import json
 import socket
 from contextlib import suppress
+from itertools import count
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -53,6 +54,14 @@ def test_a_schema_that_forces_gigabytes_of_text_is_written_a_token_at_a_time():
     assert reply.text.startswith('[[["aa')
 
 
+def test_a_reply_whose_masks_are_slow_fails(monkeypatch):
+    monkeypatch.setattr("helpers.constraints.thread_time", count(step=0.015).__next__)
+    assert accepts("a" * 200, regex="a+")
+    monkeypatch.setattr("helpers.constraints.thread_time", count(step=0.1).__next__)
+    with pytest.raises(UsageError, match="too long to check"):
+        accepts("a" * 200, regex="a+")
+
+
 def test_no_grammar_is_compiled_during_a_step(monkeypatch):
     engine = random_lm("qwen").engine()
     reply = engine.add(HI, 1, regex="a")
@@ -95,8 +104,8 @@ def test_no_ref_is_fetched_or_read(tmp_path, monkeypatch):
 def test_a_warning_holds_nothing_of_the_request(caplog):
     warn_once.cache_clear()
     template = Template(tokenizer_of("qwen"), NO_TOOLS)
-    for count in range(1, 5):
-        template.encode([*HI * count, assistant("", tool_calls=[{"name": f"secret{count}"}]), user("Thanks")])
+    for size in range(1, 5):
+        template.encode([*HI * size, assistant("", tool_calls=[{"name": f"secret{size}"}]), user("Thanks")])
     assert len(caplog.records) == warn_once.cache_info().currsize == 1 and "secret" not in caplog.text
 
 
