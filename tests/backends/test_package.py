@@ -224,6 +224,8 @@ def test_a_package_matches_transformers(tmp_path, monkeypatch, device, native):
     expected = helpers.LanguageModel(model, lm.tokenizer).score(random_tokens(20), continuations)
     for score, due in zip(lm.score(random_tokens(20), continuations), expected, strict=True):
         assert score.logprobs == pytest.approx(due.logprobs, abs=5e-3)
+    (echoed,) = lm.generate([random_tokens(20) + continuations[-1]], 1, prompt_logprobs=0)
+    assert [each.logprob for each in echoed.prompt_logprobs[19:]] == pytest.approx(expected[-1].logprobs, abs=5e-3)
 
     ids, mask = left_pad([[3], random_tokens(20)], 0)
     options = {"max_new_tokens": 10, "pad_token_id": 0}
