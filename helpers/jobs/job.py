@@ -20,7 +20,7 @@ from helpers.jobs.answering import Answerer, Record
 from helpers.jobs.launcher import Rank
 from helpers.jobs.notices import notices
 from helpers.jobs.output import Output
-from helpers.jobs.progress import Progress, job_format, open_progress, progress_path, refuse_other_output
+from helpers.jobs.progress import FORMAT, Progress, job_format, open_progress, progress_path, refuse_other_output
 from helpers.jobs.reading.input_file import InputFile
 from helpers.jobs.rows import Answer
 from helpers.jobs.settings import Settings
@@ -46,13 +46,13 @@ def run_job(
     batch_size = batch_size or DEFAULT_BATCH_SIZE
     device = team.own_device(rank, device)
     with team.joined(rank, pick_device(device)), ExitStack() as files:
+        version = FORMAT
         if rank.index == 0:  # Check the files first, since loading a model is slow.
             copy = files.enter_context(_private_copy(source, out, overwrite))
             version = job_format(out, overwrite)
-            prompts = InputFile(
-                copy, str(source), {"id", "prompt", "messages", *settings.row_settings(version)}, version
-            )
-        tasks = TaskReader(settings, device)
+            prompts = InputFile(copy, str(source), {"id", "prompt", "messages", *settings.row_settings(version)})
+        version, *_ = team.from_everyone(rank, version)
+        tasks = TaskReader(settings, device, version)
         described = _same_everywhere(rank, settings.describe(device))
         output = Output(Speller(tasks.lm.tokenizer), settings.model, tasks.optional_fields())
         answerer = Answerer(tasks, output, batch_size)
@@ -65,9 +65,9 @@ def run_job(
         described["input"] = f"{prompts.count} rows with hash {prompts.digest[:16]}"
         progress = files.enter_context(open_progress(out, described, overwrite))
         kept = progress.done
-        for notice in notices(prompts, out, settings, output):
+        for notice in notices(prompts, out, settings, output, version):
             print(notice, file=sys.stderr)
-        rows = prompts.rows()
+        rows = prompts.rows(is_format_1=version == 1)
         may_sample = not settings.sampling.greedy or "temperature" in prompts.fields or prompts.has_requests
         if settings.seed is not None and may_sample:
             rows = count_copies(rows, tasks)  # Finished rows count as copies too.

@@ -8,21 +8,21 @@ from helpers.jobs.reading.input_file import InputFile
 from helpers.jobs.settings import Settings
 
 
-def notices(source: InputFile, out: Path, settings: Settings, output: Output) -> Iterator[str]:
+def notices(source: InputFile, out: Path, settings: Settings, output: Output, version: int) -> Iterator[str]:
     if out.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx"):
         yield f"{out} will hold JSON Lines, whatever its suffix."
     if source.title_lines:
         yield f"The heading is on line {source.title_lines + 1}, and the lines above it are left out."
-    own = [name for name in settings.row_settings(source.version) if name in source.fields]
+    own = [name for name in settings.row_settings(version) if name in source.fields]
     unread = [name for name in settings.row_settings() if name in source.fields and name not in own]
-    if source.version == 1 and source.has_requests:
+    if version == 1 and source.has_requests:
         unread.append("body")
     if unread:
         yield (
             f"An earlier release began this job, so it goes on without reading the rows' {', '.join(unread)}. "
             "To have them read, start again with --overwrite."
         )
-    if source.version == 1:
+    if version == 1:
         return
     if own:
         yield (

@@ -59,7 +59,7 @@ class Output:
     def _plain_answer(self, row: Row, result: dict[str, Any]) -> Answer:
         given_id = row.fields.get("id")
         ours = {"id": row.index if given_id is None else given_id, **result}
-        reserved = RESERVED if row.version == 1 else RESERVED | self.reserved
+        reserved = RESERVED if row.style == "format 1" else RESERVED | self.reserved
         line = _encode(ours | _passed_through(row, {"id", "prompt", "messages"}, {*reserved, *result}))
         return Answer(row.index, line, failed="error" in result)
 

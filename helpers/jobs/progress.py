@@ -13,9 +13,15 @@ from threading import Lock
 from typing import Any, BinaryIO
 
 from helpers.errors import UsageError
-from helpers.jobs.rows import FORMAT, Answer
+from helpers.jobs.rows import Answer
 
 APPLICATION_ID = int.from_bytes(b"dlab")
+FORMAT = 3
+"""Every format has the same tables, and a job goes on in the format in which it began.
+
+Format 1 reads no settings from rows, and its answers have fewer fields. Format 2 reads no frequency or presence
+penalty and no logit bias from rows, and does not hold tool calls to a grammar.
+"""
 SCHEMA = f"""
     BEGIN;
     CREATE TABLE settings (name TEXT PRIMARY KEY, json TEXT NOT NULL);

@@ -4,13 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 EXAMPLE = '{"prompt": "Once upon a time"}'
-Style = Literal["plain", "openai"]
-FORMAT = 3
-"""The format of a new job's progress file. Every format has the same tables, and a job keeps its format.
-
-Format 1 reads no settings from rows, and its answers have fewer fields. Format 2 reads no frequency or presence
-penalty and no logit bias from rows, and does not hold tool calls to a grammar.
-"""
+Style = Literal["plain", "openai", "format 1"]
 
 
 @dataclass
@@ -25,9 +19,7 @@ class Row:
     has_cells: bool = False
     """Whether the row comes from a table, where a number or a list may be written as text."""
     style: Style = "plain"
-    """How the row is read and its answer is written."""
-    version: int = FORMAT
-    """The format of the job's progress file."""
+    """How the row is read and its answer is written. A job keeps "format 1" if its progress file has that format."""
     copies_before: int = 0
     """How many earlier rows have the same prompt, and no seed of their own."""
 

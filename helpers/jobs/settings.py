@@ -7,7 +7,7 @@ from typing import Any
 from helpers.decoding.sampling import Sampling
 from helpers.errors import UsageError
 from helpers.jobs.fingerprints import fingerprint, tokenizer_fingerprint
-from helpers.jobs.rows import FORMAT
+from helpers.jobs.progress import FORMAT
 from helpers.language_model import LanguageModel
 from helpers.loader import load
 from helpers.loading.adapters import is_adapter

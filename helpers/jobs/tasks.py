@@ -3,13 +3,13 @@
 import json
 import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from helpers.completion import Reply
 from helpers.errors import UsageError
 from helpers.jobs.cells import read_cell
-from helpers.jobs.rows import EXAMPLE, Row
+from helpers.jobs.rows import EXAMPLE, Row, Style
 from helpers.jobs.settings import PROMPT_OPTIONS, Settings
 from helpers.openai_format.options import read_options
 from helpers.openai_format.requests import read_batch_line
@@ -30,7 +30,7 @@ class Task:
     has_own_seed: bool
     keywords: dict[str, Any]
     """The keyword arguments of `Options`."""
-    raw: bool = False
+    style: Style = "plain"
     """In format 1, a last message from the assistant is followed by a new turn, and the reply is not parsed."""
     continuations: Any = None
     """If the row has these, they are scored and nothing is generated."""
@@ -39,33 +39,41 @@ class Task:
 class TaskReader:
     """Loads the model, and checks the job's own settings. Threads may share one."""
 
-    def __init__(self, settings: Settings, device: str | None) -> None:
+    def __init__(self, settings: Settings, device: str | None, version: int) -> None:
+        """`version` is the format of the job's progress file."""
         self.settings = settings
+        self._row_settings = settings.row_settings(version)
         self.lm, self._draft = settings.load(device)
-        self._templates = {raw: Template(self.lm.tokenizer, settings.template, raw) for raw in (False, True)}
+        template = partial(Template, self.lm.tokenizer, settings.template)
+        self._templates = {
+            "plain": template(holds_calls=version >= 3),
+            "openai": template(),
+            "format 1": template(raw=True),
+        }
         self._options = lru_cache(KEPT_OPTIONS)(self._make_options)
-        self._options(json.dumps(settings.keywords()), False)
+        unchecked = {} if settings.tools else {"tool_choice": None}  # The rows may bring the tools.
+        self._options(json.dumps(settings.keywords() | unchecked), "plain")
 
     def read(self, row: Row) -> Task:
         if row.unreadable:
             raise UsageError(row.unreadable)
-        continuations, raw = None, row.version == 1
+        continuations = None
         if row.style == "openai":
             order = read_batch_line(row.fields)
             prompt, own = order.prompts[0], order.options
         else:
             prompt = _prompt(_values(row, ["prompt", "messages"]))
-            if raw:
+            if row.style == "format 1":
                 _refuse_newer_prompt(prompt)
-            fields = _values(row, self.settings.row_settings(row.version))
+            fields = _values(row, self._row_settings)
             own, continuations = read_options(fields), fields.get("continuations")
         keywords = _overlay(self.settings.keywords(), own)
         max_new_tokens = keywords.pop("max_new_tokens", self.settings.max_new_tokens)
         seed = keywords.pop("seed", self.settings.seed)
-        return Task(prompt, max_new_tokens, seed, "seed" in own, keywords, raw, continuations)
+        return Task(prompt, max_new_tokens, seed, "seed" in own, keywords, row.style, continuations)
 
     def start(self, task: Task, copies_before: int = 0) -> Reply:
-        options = self._options(json.dumps(task.keywords), task.raw)
+        options = self._options(json.dumps(task.keywords), task.style)
         return options.start(task.prompt, task.max_new_tokens, task.seed, lambda _: copies_before)
 
     def encode(self, task: Task) -> list[int]:
@@ -79,19 +87,19 @@ class TaskReader:
     def _prompt_options(self, task: Task) -> Options:
         """Only the options that shape the prompt, so that no constraint is compiled."""
         keywords = {name: task.keywords[name] for name in PROMPT_OPTIONS}
-        return self._options(json.dumps(keywords), task.raw)
+        return self._options(json.dumps(keywords), task.style)
 
-    def _make_options(self, keywords: str, raw: bool) -> Options:
-        return Options(self.lm.backend, self._templates[raw], draft=self._draft, **json.loads(keywords))
+    def _make_options(self, keywords: str, style: Style) -> Options:
+        return Options(self.lm.backend, self._templates[style], draft=self._draft, **json.loads(keywords))
 
     def optional_fields(self) -> frozenset[str]:
         """The fields that some answers of this job may have, and others not."""
-        tokenizer, row_settings = self.lm.tokenizer, self.settings.row_settings()
-        jinja = self._templates[False].renderer.jinja
+        tokenizer = self.lm.tokenizer
+        jinja = self._templates["plain"].renderer.jinja
         possible = {
             "reasoning": reasoning_syntax(tokenizer, jinja, tokenizer.get_added_vocab()),
             "tool_calls": call_syntax(tokenizer, jinja),
-            "logprobs": "logprobs" in row_settings,
+            "logprobs": "logprobs" in self._row_settings,
         }
         return frozenset(name for name, is_possible in possible.items() if is_possible)
 

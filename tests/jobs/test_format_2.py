@@ -10,8 +10,11 @@ from helpers import LanguageModel
 from helpers.cli import app
 from helpers.jobs.progress import progress_path
 from tests.jobs.support import as_rows, expected_rows, read_rows, write_rows
+from tests.support import user
 
 TABLE = "prompt,Presence Penalty,logit_bias\n" + 'Hi,"-1,5","{""70"": 100}"\n' * 2
+TEMPLATE = "{{ tools | tojson if tools }}{% for message in messages %}{{ message.content }}{% endfor %}"
+TOOL = {"type": "function", "function": {"name": "ping", "strict": True}}
 
 
 def interrupt_in_format_2(out):
@@ -47,3 +50,20 @@ def test_each_argument_of_generate_has_a_flag_unless_only_a_server_needs_it():
     flags = {parameter.name for parameter in typer.main.get_command(app).commands["generate"].params}
     arguments = inspect.signature(LanguageModel.generate).parameters.keys() - {"self", "prompts", "progress"}
     assert arguments - flags == {"choices", "ignore_eos", "prompt_logprobs"}  # --choice is repeated for each choice.
+
+
+def test_a_strict_tool_is_only_shown_to_the_model(generate, source, out):
+    row = {"messages": [user("Hi")], "tools": [TOOL]}
+    write_rows(source, [row, row, {"custom_id": "a", "url": "/v1/chat/completions", "body": row}])
+    generate(template=TEMPLATE)
+    assert all("can't be strict" in str(answer["error"]) for answer in read_rows(out))
+    interrupt_in_format_2(out)
+    generate(template=TEMPLATE)
+    _, plain, request = read_rows(out)
+    assert "text" in plain and request["error"]  # Format 2 never ignored "strict" in an OpenAI request.
+
+
+def test_the_flag_for_a_tool_choice_forces_the_call(generate, source, out):
+    write_rows(source, [{"messages": [user("Hi")], "tools": [TOOL, {"type": "function", "function": {"name": "add"}}]}])
+    generate(template=TEMPLATE, tool_choice="ping", no_parallel_tool_calls=True, max_new_tokens=60)
+    assert read_rows(out)[0]["tool_calls"] == [{"name": "ping", "arguments": {}}]

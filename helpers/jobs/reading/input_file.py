@@ -9,7 +9,7 @@ from typing import IO
 from helpers.errors import UsageError, blaming
 from helpers.jobs.reading.csv_file import find_heading, read_csv
 from helpers.jobs.reading.json_lines import read_json_lines
-from helpers.jobs.rows import EXAMPLE, FORMAT, Row
+from helpers.jobs.rows import EXAMPLE, Row
 
 START_LENGTH = 2**16
 """How many bytes are looked at to choose the format. A pipe has no suffix to go by."""
@@ -23,9 +23,8 @@ REFUSED_STARTS = {
 class InputFile:
     """Counts the rows and hashes what they say. Refuses a file that is empty, or has no row that can be read."""
 
-    def __init__(self, copy: IO[bytes], name: str, read_fields: Collection[str], version: int = FORMAT) -> None:
+    def __init__(self, copy: IO[bytes], name: str, read_fields: Collection[str]) -> None:
         self._copy, self._name, self._read_fields = copy, name, read_fields
-        self.version = version
         self.count = 0
         self.title_lines = 0
         """How many lines of a CSV file stand above its heading."""
@@ -49,11 +48,12 @@ class InputFile:
             first = next(self.rows())
             raise UsageError(f"No line of {name} can be read. Line {first.line}: {first.unreadable}")
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self, is_format_1: bool = False) -> Iterator[Row]:
         """Read from the first row. An earlier iterator can't be used again."""
         for row in self._read_copy():
-            row.version = self.version
-            if self.version > 1 and self.has_requests and not row.has_prompt:
+            if is_format_1:
+                row.style = "format 1"
+            elif self.has_requests and not row.has_prompt:
                 row.style = "openai"
             yield row
 
