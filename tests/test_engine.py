@@ -302,6 +302,9 @@ def test_an_idle_engine_keeps_no_request_alive(lm, aborts):
     replies += [engine.add([6] * 40, 4, regex="a+"), engine.add("Hi", 4, draft=lm)]
     engine.step()
     references = [weakref.ref(reply.request) for reply in replies]
+    if aborts:
+        engine.abort(replies.pop(1))
+        assert references[1]() is None
     while aborts and replies:
         engine.abort(replies.pop())
     drain(engine)

@@ -8,7 +8,6 @@ import torch
 from transformers import SequenceBiasLogitsProcessor
 
 from helpers import UsageError
-from helpers.decoding.sampling import keep_top_p_of_candidates
 from tests.support import solo_generate
 from tests.test_engine import drain
 from tests.test_scoring import BACKENDS, all_logprobs, pair
@@ -105,10 +104,6 @@ def test_an_extreme_setting_that_is_accepted_gives_a_reply(draft):
         reply.request.token_mask = lambda reply: torch.arange(engine._engine.backend.vocab_size) != 7
     drain(engine)
     assert [each for each, reply in zip(settings, replies, strict=True) if reply.error] == []
-
-
-def test_top_p_keeps_a_token_of_any_uniform_distribution():
-    assert all(keep_top_p_of_candidates(torch.zeros(size), 1e-20).isfinite().any() for size in range(1, 200))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

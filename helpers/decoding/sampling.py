@@ -75,8 +75,7 @@ def keep_top_p_of_candidates(logits: Float[Tensor, " vocab"], p: float) -> Float
     The tokens under (1 - p) / vocab add up to less than 1 - p, so none of them can be needed.
     """
     probs = logits.softmax(dim=-1)
-    threshold = probs.max().clamp(max=(1 - p) / len(probs))  # After rounding, even the best token may be under it.
-    candidates = (probs >= threshold).nonzero()[:, 0]
+    candidates = (probs >= (1 - p) / len(probs)).nonzero()[:, 0]
     candidates_mass = probs[candidates].sum().clamp(min=p).item()
     kept = keep_top_p(logits[candidates], p / candidates_mass)
     return torch.full_like(logits, -math.inf).scatter(0, candidates, kept)
