@@ -13,6 +13,7 @@ from helpers.bench import constraints, display, schemas, scoring
 from helpers.bench.subject import Subject
 from helpers.cli import app
 from helpers.constraints import GrammarMask
+from helpers.text.schemas import read_schema
 from tests.support import save_tiny
 
 DRAFT_4 = "http://json-schema.org/draft-04/schema#"
@@ -115,7 +116,9 @@ def test_a_reply_that_breaks_its_schema_is_named_and_so_is_a_failed_request(subj
         return allowed(mask, reply)
 
     monkeypatch.setattr(GrammarMask, "allowed", faulty)
-    monkeypatch.setattr("helpers.text.grammar.read_schema", lambda text: json.loads(text.replace("boolean", "null")))
+    monkeypatch.setattr(
+        "helpers.text.constraint_rules.read_schema", lambda text: read_schema(text.replace("boolean", "null"))
+    )
     (subject.schemas / "broken.json").unlink()
     display.show({"model": "", "machine": {}, "sections": {}, "schemas": vars(schemas.measure(subject))})
     printed = " ".join(capsys.readouterr().out.split())
