@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import combinations, product
+from types import SimpleNamespace
 from typing import Any
 
 import ipywidgets
@@ -19,6 +20,7 @@ from helpers.course.engine import Request
 from helpers.course.on_the_gpu.traces import queued
 from helpers.course.paged_decoder import Request as PagedRequest
 from helpers.course.plain_llama import EPS, weights_of
+from helpers.course.serving.simulation import Stream
 from helpers.course.tiny import llama3_tokenizer, tiny_model
 from helpers.course.weight_formats import CPU_KERNELS, PLAIN_TORCH, TRANSFORMERS, Measurement
 from helpers.course.widgets import (
@@ -39,6 +41,7 @@ from helpers.course.widgets import (
     qlora,
     quantized_loading,
     scoring,
+    serving,
     speculative_decoding,
     speed_limit,
     structured_output,
@@ -49,6 +52,8 @@ from helpers.decoding.prefix import reusable_prefix
 HTML = '<img src=x onerror="document.title=1"><b>bold</b> & $x^2$ </div></table>'
 LONG = "A question that goes on for several lines, as a pasted paragraph does. " * 3 + "=" * 200
 TEXTS = ["", HTML, LONG]
+SERVING_PARTS = ["latencies", "share_budget", "block_hashes", "PrefixCache", "percentile"]
+STREAMS = {"A": Stream(0.0, [0.1, 0.2, 12.5, 12.6]), "D": Stream(0.2, [12.5, 12.6])}
 MEASURED_FORMATS = {
     "fp32": Measurement(538_000_000, 0.0, 22.5, 12_000.0, TRANSFORMERS),
     "fast w8a8": Measurement(143_000_000, 0.0031, 250.0, 1_400.0, CPU_KERNELS),
@@ -307,6 +312,10 @@ SCENES = [
         structured_output.conversations,
         lambda: ([[{"role": role, "content": text} for role, text in [("user", SENTENCE), ("assistant", CALL)]]],),
     ),
+    Scene(serving.streams, lambda: ({"budget 100,000": STREAMS},)),
+    Scene(serving.latency_table, lambda: ({"budget 100,000": STREAMS}, reference("19_serving", "latencies"))),
+    Scene(serving.waits, lambda: ({"closed loop, 8 users": [*STREAMS.values()]}, reference("19_serving", "latencies"))),
+    Scene(serving.load_explorer, lambda: (SimpleNamespace(**checker("19_serving").choose(SERVING_PARTS, {})[0]),)),
     Scene(
         plots.lines, lambda: ([1, 2, 4], {"your loop": [20, 35, 60]}, "batch size (rows)", "tokens a second", "Speed")
     ),
