@@ -70,21 +70,25 @@ def prepare(name: str, subject: Subject) -> None:
     path = subject.path_for(name)
     if name.startswith("package") and not path.exists():
         export(subject.model, path, quant=quant_of(name), device=subject.device)
-    if name.startswith("llama.cpp") and not path.exists():
+    if name.startswith("llama.cpp") and not gguf_path(name, subject).exists():
         unfinished = path.with_name("partial")
         kind = name.split()[1]
         if kind == "F16":
-            stored_dtype = Checkpoint.find(subject.model).config.dtype
-            write_gguf(subject.load(stored_dtype).as_transformers(), unfinished)
+            lm = subject.load(Checkpoint.find(subject.model).config.dtype)
+            write_gguf(lm.as_transformers(), unfinished, lm.tokenizer)
         else:
             prepare("llama.cpp F16", subject)
-            llama_cpp.quantize(subject.path_for("llama.cpp F16"), unfinished, kind, pure=name.endswith("pure"))
-        unfinished.rename(path)
+            llama_cpp.quantize(gguf_path("llama.cpp F16", subject), unfinished, kind, pure=name.endswith("pure"))
+        unfinished.rename(gguf_path(name, subject))
+
+
+def gguf_path(name: str, subject: Subject) -> Path:
+    return subject.path_for(f"{name}.gguf")
 
 
 def start(name: str, subject: Subject) -> Runner:
     if name.startswith("llama.cpp"):
-        return _llama_cpp(subject.path_for(name), Checkpoint.find(subject.model).load_tokenizer())
+        return _llama_cpp(gguf_path(name, subject), Checkpoint.find(subject.model).load_tokenizer())
     if name.startswith("transformers"):
         return _transformers(subject.load("bfloat16" if "bf16" in name else None), compiled="compiled" in name)
     if name.startswith("package"):

@@ -1,11 +1,13 @@
 """A Llama model as a GGUF file for llama.cpp to run."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from helpers.loading.checkpoint import Checkpoint
+from helpers.loading.gguf.vocabularies import CONTROL, NORMAL
 
 GGUF_NAMES = {
     "input_layernorm": "attn_norm",
@@ -36,13 +38,16 @@ def why_not_convertible(checkpoint: Checkpoint) -> str | None:
     return None
 
 
-def write_gguf(model: Any, path: Path) -> None:
-    """Write a Llama model, with no tokenizer, and with every matrix in F16."""
+def write_gguf(model: Any, path: Path, tokenizer: Any = None) -> None:
+    """Write a Llama model with every matrix in F16, and with the tokenizer's vocabulary if that is BPE."""
     import gguf
 
     config, body = model.config, model.model
     writer = gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("none")
+    if tokenizer and merges_of(tokenizer):
+        _add_vocabulary(writer, tokenizer, config.vocab_size)
+    else:
+        writer.add_tokenizer_model("none")
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -73,6 +78,22 @@ def write_gguf(model: Any, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def merges_of(tokenizer: Any) -> list[str]:
+    """Only a BPE tokenizer has merges."""
+    model = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
+    return [" ".join(pair) for pair in model.get("merges", [])]
+
+
+def _add_vocabulary(writer: Any, tokenizer: Any, vocab_size: int) -> None:
+    """llama-server needs this to turn ids into text. No pre-tokenizer is named, so prompts must be sent as ids."""
+    named = tokenizer.convert_ids_to_tokens(range(vocab_size))
+    added = tokenizer.added_tokens_decoder
+    writer.add_tokenizer_model("gpt2")
+    writer.add_token_list([token or f"[PAD{index}]" for index, token in enumerate(named)])
+    writer.add_token_types([CONTROL if index in added else NORMAL for index in range(vocab_size)])
+    writer.add_token_merges(merges_of(tokenizer))
 
 
 def _interleave_halves(weight: torch.Tensor, head_dim: int) -> torch.Tensor:

@@ -36,10 +36,10 @@ def static_batch(tokenizer: Any, longest_reply: int) -> tuple[list[str], dict[st
     return prompts, {"equal replies": [longest_reply] * 8, "unequal replies": unequal}
 
 
-def queue(tokenizer: Any, count: int, scaled: Callable[[int], int]) -> tuple[list[str], list[int]]:
+def queue(tokenizer: Any, count: int, scaled: Callable[[int], int], offset: int = 0) -> tuple[list[str], list[int]]:
     """Return prompts of 20 to 200 tokens and reply lengths of 8 to 128, each length passed through `scaled`."""
     rng = random.Random(0)
-    prompts = [prose(tokenizer, scaled(rng.randint(20, 200)), start=37 * index) for index in range(count)]
+    prompts = [prose(tokenizer, scaled(rng.randint(20, 200)), start=37 * index + offset) for index in range(count)]
     return prompts, [scaled(rng.randint(8, 128)) for _ in prompts]
 
 

@@ -19,6 +19,7 @@ from helpers.bench import (
     memory,
     schemas,
     scoring,
+    serving,
 )
 from helpers.bench.bandwidth import MEMORY, bandwidth
 from helpers.bench.gpu import aims
@@ -31,7 +32,7 @@ from helpers.errors import UsageError
 
 SECTIONS = (
     *("decode", "formats", "batch", "cache", "queue", "draft", "families", "memory", "latency"),
-    *("scoring", "constraints", "schemas", "gpu"),
+    *("serve", "scoring", "constraints", "schemas", "gpu"),
 )
 SECONDS = {"s": 1, "µs": 1e-6}
 """The units of time."""
@@ -51,6 +52,7 @@ def run(subject: Subject, sections: Sequence[str], names: Sequence[str], draft_m
         "families": lambda: families.measure(subject),
         "memory": lambda: memory.measure(subject),
         "latency": lambda: latency.measure(subject),
+        "serve": lambda: serving.measure(subject, names or serving.DEFAULT),
         "scoring": lambda: scoring.measure(subject),
         "constraints": lambda: constraints.measure(subject),
     }
@@ -68,7 +70,8 @@ def run(subject: Subject, sections: Sequence[str], names: Sequence[str], draft_m
                 outcomes = schemas.measure(subject)
                 report["sections"][section], report["schemas"] = compare(outcomes.figures()), asdict(outcomes)
             else:
-                report["sections"][section] = compare(list(measures[section]()), by_round=section == "formats")
+                figures = list(measures[section]())
+                report["sections"][section] = compare(figures, by_round=section in ("formats", "serve"))
         except UsageError as error:
             if sections or section == SECTIONS[0]:  # If the first section fails, the model itself can't be loaded.
                 raise
@@ -91,12 +94,12 @@ def require_known(flag: str, asked: Sequence[str], known: Sequence[str]) -> None
 def compare(figures: list[Figure], by_round: bool = False) -> list[dict[str, Any]]:
     """Group figures by quantity, and give each its ratios to its peers. For a time, a ratio above 1 means sooner.
 
-    A ratio divides two medians. With `by_round` it is the median of each round's ratio, which cancels more drift.
-    The limit is the highest bandwidth among the figures.
+    A ratio divides two medians. With `by_round` it is the median of each round's ratio, which cancels more drift,
+    unless the peer missed some rounds. The limit is the highest bandwidth among the figures.
     """
 
     def ratio(above: Figure, below: Figure) -> float:
-        if not by_round:
+        if not by_round or len(above.samples) != len(below.samples):
             return above.median / below.median
         return statistics.median(a / b for a, b in zip(above.samples, below.samples, strict=True))
 

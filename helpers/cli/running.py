@@ -62,12 +62,12 @@ def bench(
     only: Annotated[
         list[str] | None,
         typer.Option(
-            help="decode, formats, batch, cache, queue, draft, families, memory, latency, scoring, constraints, "
-            "schemas or gpu. Repeatable."
+            help="decode, formats, batch, cache, queue, draft, families, memory, latency, serve, scoring, "
+            "constraints, schemas or gpu. Repeatable."
         ),
     ] = None,
     contender: Annotated[
-        list[str] | None, typer.Option(help="Who takes part in decode and formats. Repeatable.")
+        list[str] | None, typer.Option(help="Who takes part in decode, formats and serve. Repeatable.")
     ] = None,
     draft: Annotated[str | None, typer.Option(help="A smaller model, to measure as a draft.")] = None,
     device: options.Device = None,
