@@ -17,12 +17,7 @@ NUM_CLIENTS = 16
 SLOT_TOKENS = 512
 """Room for the longest prompt and the longest reply, as a multiple of both peers' 256-token pages."""
 DECODELAB_SERVE = [sys.executable, "-m", "decodelab", "serve"]
-LLAMA_SERVER_SETTINGS = {
-    "flash attention, shared KV": ["--flash-attn", "on", "--kv-unified"],
-    "flash attention, KV by slot": ["--flash-attn", "on", "--no-kv-unified"],
-    "plain attention, shared KV": ["--flash-attn", "off", "--kv-unified"],
-    "plain attention, KV by slot": ["--flash-attn", "off", "--no-kv-unified"],
-}
+FLASH_ATTENTION = {"plain attention": "off", "flash attention": "on"}
 
 
 class Launch(NamedTuple):
@@ -60,12 +55,12 @@ def _llama_server(name: str, subject: Subject) -> dict[str, Launch]:
     contenders.prepare(name, subject)
     command = [program, "--model", contenders.gguf_path(name, subject), "--device", "none"]
     command += ["--threads", torch.get_num_threads()]
-    command += ["--parallel", NUM_CLIENTS, "--ctx-size", NUM_CLIENTS * SLOT_TOKENS]
+    command += ["--parallel", NUM_CLIENTS, "--ctx-size", NUM_CLIENTS * SLOT_TOKENS, "--no-kv-unified"]
     command += ["--samplers", "top_k", "--top-k", 1]
     command += ["--no-cache-prompt", "--cache-ram", 0]  # Otherwise it spends time on saving prompts that never recur.
     return {
-        setting: Launch([*command, *flags], {"ignore_eos": True}, takes_ids=True)
-        for setting, flags in LLAMA_SERVER_SETTINGS.items()
+        setting: Launch([*command, "--flash-attn", switch], {"ignore_eos": True}, takes_ids=True)
+        for setting, switch in FLASH_ATTENTION.items()
     }
 
 

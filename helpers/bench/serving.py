@@ -35,6 +35,8 @@ class Turn(NamedTuple):
 Requests = tuple[list[str], list[int]]
 """The prompts, and the length of each reply."""
 Contender = Callable[[Requests], Turn]
+Key = tuple[str, str]
+"""The name of a contender, and its setting."""
 
 
 def measure(subject: Subject, names: Sequence[str]) -> Iterator[Figure]:
@@ -43,33 +45,31 @@ def measure(subject: Subject, names: Sequence[str]) -> Iterator[Figure]:
     count = subject.scaled(NUM_REQUESTS)
     # Every round has the same lengths. Its prompts start one token later than the last round's, so no prefix recurs.
     rounds = [queue(tokenizer, count, subject.scaled, offset) for offset in range(1, subject.repeats + 1)]
-    warm_up, _ = queue(tokenizer, min(count, NUM_CLIENTS), lambda length: length // 8)
+    warm_up = queue(tokenizer, min(count, NUM_CLIENTS), lambda length: length // 8)
+    trials = {}
     with ExitStack() as servers:
-        trials = {}
-        for key, contender in _start(subject, names, tokenizer, servers):
-            contender((warm_up, [4] * len(warm_up)))
-            trials[key] = map(contender, rounds).__next__
+        for name in dict.fromkeys(names):
+            progress(f"{name}: starting")
+            try:
+                for key, contender in _start(name, subject, tokenizer, servers):
+                    contender(warm_up)
+                    trials[key] = partial(next, map(contender, rounds))
+            except UsageError as error:
+                progress(f"  left out: {error}")
         if not trials:
             raise UsageError("No contender can take part in serve; add --contender fast, or leave --contender out.")
-        slow = {key: trials.pop(key) for key in list(trials) if key[0].startswith(BASELINE)}  # A turn takes minutes.
+        # transformers runs once, because its turn is several times as long as another's.
+        slow = {key: trials.pop(key) for key in list(trials) if key[0].startswith(BASELINE)}
         turns = in_turn(slow, repeats=1) | in_turn(trials, subject.repeats)
     yield from _figures(turns, f"{count} requests from {min(count, NUM_CLIENTS)} clients")
 
 
-def _start(
-    subject: Subject, names: Sequence[str], tokenizer: Any, servers: ExitStack
-) -> Iterator[tuple[tuple[str, str], Contender]]:
-    for name in dict.fromkeys(names):
-        progress(f"{name}: starting")
-        try:
-            for setting, launch in launches(name, subject).items():
-                server = servers.enter_context(running(launch.command))
-                yield (name, setting), partial(_serve, server, launch, tokenizer)
-        except UsageError as error:
-            progress(f"  left out: {error}")
-            continue
-        if name.startswith("fast"):
-            yield (name + IN_GENERATE, ""), partial(_generate, subject.load(fast=True, quant=quant_of(name)))
+def _start(name: str, subject: Subject, tokenizer: Any, servers: ExitStack) -> Iterator[tuple[Key, Contender]]:
+    for setting, launch in launches(name, subject).items():
+        server = servers.enter_context(running(launch.command))
+        yield (name, setting), partial(_serve, server, launch, tokenizer)
+    if name.startswith("fast"):
+        yield (name + IN_GENERATE, ""), partial(_generate, subject.load(fast=True, quant=quant_of(name)))
 
 
 def _serve(server: Server, launch: Launch, tokenizer: Any, requests: Requests) -> Turn:
@@ -95,7 +95,7 @@ def _generate(lm: LanguageModel, requests: Requests) -> Turn:
     return Turn(tokens / taken, tokens, cached_tokens=sum(completion.cached_tokens for completion in completions))
 
 
-def _figures(turns: dict[tuple[str, str], list[Turn]], title: str) -> Iterator[Figure]:
+def _figures(turns: dict[Key, list[Turn]], title: str) -> Iterator[Figure]:
     speeds = {key: [turn.speed for turn in taken] for key, taken in turns.items()}
     for name in dict.fromkeys(name for name, _ in turns):
         setting, _ = best_setting(speeds, name)

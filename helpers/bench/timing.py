@@ -72,7 +72,7 @@ def in_turn(trials: Mapping[Key, Callable[[], Result]], repeats: int, quiet: boo
     samples: dict[Key, list[Result]] = {name: [] for name in trials}
     for repeat in range(1, repeats + 1):
         for name, trial in trials.items():
-            label = ", ".join(name) if isinstance(name, tuple) else name
+            label = ", ".join(filter(None, name)) if isinstance(name, tuple) else name
             if not quiet:
                 progress(f"{label} ({repeat} of {repeats})")
             wait_for_idle_threads()

@@ -43,7 +43,7 @@ def check(model, folder):
     with our_server(model) as server:
         url = f"http://127.0.0.1:{server.port}/v1/completions"
         # lm-eval shortens an API's windows by two tokens.
-        settings = f"model=decodelab,base_url={url},tokenizer={model},max_length={WINDOW + 2},max_retries=1"
+        settings = f"model={model},base_url={url},max_length={WINDOW + 2},max_retries=1"
         ours = evaluate(folder, "local-completions", f"{settings},tokenizer_backend=huggingface")
     theirs = evaluate(folder, "hf", f"pretrained={model},dtype=float32,max_length={WINDOW}", "--device", "cpu")
     return [failure for task in TASKS for failure in compare(task, ours[task], theirs[task])]
