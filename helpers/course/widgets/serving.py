@@ -72,7 +72,7 @@ def load_explorer(parts: Any) -> ipywidgets.VBox:
         ax.minorticks_off()
         ax.grid(axis="y", alpha=0.3)
         ax.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3)
-        rows = [[name, *(f"{seconds:.2f}" for seconds in line)] for name, line in series.items()]
+        rows = [[f"{name} (s)", *(f"{seconds:.2f}" for seconds in line)] for name, line in series.items()]
         numbers = table(rows, ["arrival rate", *(f"{rate:g}" for rate in RATES)])
         return join(plots.image(ax, "Time to first token and longest gap, against the arrival rate"), numbers)
 

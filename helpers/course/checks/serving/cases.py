@@ -124,9 +124,9 @@ def _observe_cache(answer: Callable[..., Any], capacity: int, calls: list[str]) 
         else:
             result = cache.lookup(hashes)
             require(isinstance(result, list), f"`lookup` should return a list of blocks, and it gave {result!r}.")
-            found.append(list(result))
+            found.append(" ".join(map(str, result)) or "nothing")
         require(hashes == [ord(block) for block in blocks], f"`{method}` changes its arguments. Work on a copy.")
-    return {"result of each lookup": found}
+    return {"blocks that each lookup finds": found}
 
 
 def _draw_calls(rng: random.Random) -> Case:
@@ -246,7 +246,7 @@ def _observe_reading(answer: Callable[..., Any], reads: list[bytes]) -> dict[str
             "Your function decoded bytes that hold only a part of a character, and got a UnicodeDecodeError. "
             "A read can end inside a character, so keep bytes until the event is complete."
         ) from None
-    return {"data": [data for data, _ in seen], "reads taken before each yield": [count for _, count in seen]}
+    return {"data": [data for data, _ in seen], "reads before each yield": [count for _, count in seen]}
 
 
 def _draw_reads(rng: random.Random) -> Case:
@@ -319,10 +319,10 @@ def _observe_call(answer: Callable[..., Any], *case: Any) -> dict[str, Any]:
             raise
         raised = type(error).__name__
     return {
-        "the client received": call.received,
+        "events received": call.received,
         "steps waited for": call.clock,
         "request left running": call.is_running,
-        "your function raised": raised,
+        "error raised": raised,
     }
 
 
@@ -330,7 +330,7 @@ def _show_call(pieces: list[str], error: type[Exception] | None, fails_at: int) 
     chunks = {"chunks": [{"text": piece} for piece in pieces]}
     if error is None:
         return chunks
-    source = "`chunks`" if error is RuntimeError else "`send`"
+    source = "chunks" if error is RuntimeError else "send"
     return chunks | {f"in step {fails_at}": f"{source} raises {error.__name__}"}
 
 

@@ -450,10 +450,18 @@ def _hides_errors(chunks: Chunks, send: Send, abort: Abort) -> None:
         stream_reply(chunks, send, abort)
 
 
-@for_stream_reply("no [DONE]")
-def _no_done(chunks: Chunks, send: Send, abort: Abort) -> None:
-    """You never send `[DONE]`. A client that waits for it would take a complete reply for one that was cut off."""
-    stream_reply(chunks, lambda data: None if data == "[DONE]" else send(data), abort)
+@for_stream_reply("only one kind of hang-up")
+def _only_broken_pipes(chunks: Chunks, send: Send, abort: Abort) -> None:
+    """You catch only `BrokenPipeError`. Which `ConnectionError` a hang-up causes depends on the system and on the
+    moment, so the server's log would fill with tracebacks of users who had merely left."""
+    try:
+        for chunk in chunks:
+            send(json.dumps(chunk))
+        send("[DONE]")
+    except BrokenPipeError:
+        pass
+    finally:
+        abort()
 
 
 @for_stream_reply("Python's notation for JSON")
