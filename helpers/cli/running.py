@@ -45,9 +45,8 @@ def chat(
     from helpers.loading.names import course_model
 
     penalties = repetition_penalty, frequency_penalty, presence_penalty
-    sampling = Sampling(
-        temperature, top_k, top_p, min_p, *penalties, options.biases(logit_bias)
-    )  # Before the slow load.
+    biases = options.biases(logit_bias)
+    sampling = Sampling(temperature, top_k, top_p, min_p, *penalties, biases)  # Checked before the slow load.
     variables = options.template_variables(template_args)
     lm = helpers.load(
         model or course_model(), quant, adapter, device, dtype, fast, revision=revision, tokenizer=tokenizer

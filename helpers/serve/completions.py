@@ -15,7 +15,7 @@ from helpers.openai_format.requests import Order, read_body, read_switch
 from helpers.options import Options
 from helpers.serve.dispatcher import Dispatcher
 from helpers.serve.errors import Refusal, as_refusal
-from helpers.serve.limits import check_order, receive_json
+from helpers.serve.limits import GRAMMAR_OPTIONS, check_order, receive_json
 from helpers.serve.responses import StreamResponse, WholeResponse
 from helpers.serve.settings import Settings
 from helpers.text.templates import Template
@@ -38,7 +38,8 @@ class Completions:
             self.check_name(body.get("model"))
             check_order(order, self._settings.capacity)
             stream, include_usage = _read_delivery(body)
-            ticket = await dispatcher.submit(order.num_replies, partial(self._prepare, order))
+            may_compile = any(order.options.get(name) for name in GRAMMAR_OPTIONS)
+            ticket = await dispatcher.submit(order.num_replies, partial(self._prepare, order), may_compile)
         except Exception as error:
             refusal = as_refusal(error)
             dispatcher.metrics.refusals.labels(refusal.status).inc()

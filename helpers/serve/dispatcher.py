@@ -3,12 +3,16 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
+from contextlib import nullcontext
 
 from helpers.completion import Reply
 from helpers.serve.engine_thread import EngineThread, Event
 from helpers.serve.errors import Refusal
 from helpers.serve.metrics import Metrics
 from helpers.text_engine import TextEngine
+
+MAX_COMPILING = 2
+"""A grammar can take seconds and 512 MB to compile, so only this many worker threads compile one at a time."""
 
 
 class Ticket:
@@ -40,11 +44,12 @@ class Dispatcher:
         self._capacity = capacity
         self._tickets: dict[Reply, Ticket] = {}  # The replies that are waiting or running.
         self._num_preparing = 0
+        self._compiling = asyncio.Semaphore(MAX_COMPILING)
         loop = asyncio.get_running_loop()
         self.thread = EngineThread(engine, publish=lambda events: loop.call_soon_threadsafe(self._deliver, events))
         self.metrics = Metrics(lambda: self.thread.load)
 
-    async def submit(self, num_replies: int, prepare: Callable[[], list[Reply]]) -> Ticket:
+    async def submit(self, num_replies: int, prepare: Callable[[], list[Reply]], may_compile: bool) -> Ticket:
         """Refuse a request at once if there is no room. Otherwise encode it on another thread, and queue it."""
         arrival = time.perf_counter()
         if len(self._tickets) + self._num_preparing + num_replies > self._capacity:
@@ -52,7 +57,8 @@ class Dispatcher:
             raise Refusal(429, message, "queue_full", {"Retry-After": "1"})
         self._num_preparing += num_replies
         try:
-            ticket = Ticket(await asyncio.to_thread(prepare), arrival)
+            async with self._compiling if may_compile else nullcontext():
+                ticket = Ticket(await asyncio.to_thread(prepare), arrival)
         finally:
             self._num_preparing -= num_replies
         self._tickets |= dict.fromkeys(ticket.replies, ticket)

@@ -43,6 +43,8 @@ def as_refusal(error: Exception) -> Refusal:
         return error
     if isinstance(error, ClientDisconnect):
         return Refusal(400, "The client hung up before the whole body had arrived.")
+    if isinstance(error, RecursionError):  # Parsing a value recurses, and so does quoting it in a message.
+        return Refusal(400, "The body nests lists or objects too deeply; flatten it.")
     if isinstance(error, UsageError) and not isinstance(error, BadLogitsError):
         return Refusal(400, str(error))
     frames = "".join(traceback.format_tb(error.__traceback__))  # An error's message may quote a prompt.

@@ -11,15 +11,15 @@ from helpers.options import CONSTRAINTS
 from helpers.serve.errors import Refusal
 
 MAX_BODY_BYTES = 4 * 2**20
-MAX_NESTING = 64
 MAX_REPLIES = 128
 MAX_MESSAGES = 2048
 MAX_TOP_LOGPROBS = 20
 MAX_BIASES = 1024
 MAX_STOPS = 32
 MAX_STOP_CHARACTERS = 256
-MAX_CONSTRAINT_CHARACTERS = 64_000
-"""For a schema, a regex, the choices or the tools, as JSON."""
+GRAMMAR_OPTIONS = (*CONSTRAINTS, "tools")
+MAX_GRAMMAR_CHARACTERS = 64_000
+"""For each of `GRAMMAR_OPTIONS`, written as JSON."""
 
 
 async def receive_json(request: Request) -> Any:
@@ -32,11 +32,9 @@ async def receive_json(request: Request) -> Any:
         data += part
         _check_size(len(data))
     try:
-        body = json.loads(data)
-    except (ValueError, RecursionError) as error:
+        return json.loads(data)
+    except ValueError as error:
         raise UsageError(f"the body is not valid JSON ({error}); send one JSON object, in UTF-8.") from None
-    _check_nesting(body)
-    return body
 
 
 def check_order(order: Order, capacity: int) -> None:
@@ -55,9 +53,9 @@ def check_order(order: Order, capacity: int) -> None:
         raise UsageError(f"stop is {stop!r:.60}; pass a string, or a list of strings.")
     _at_most(MAX_STOPS, len(stops), "stop strings")
     _at_most(MAX_STOP_CHARACTERS, max(map(len, stops), default=0), "characters in a stop string")
-    for name in (*CONSTRAINTS, "tools"):
+    for name in GRAMMAR_OPTIONS:
         size = len(json.dumps(options.get(name), ensure_ascii=False, separators=(",", ":")))
-        _at_most(MAX_CONSTRAINT_CHARACTERS, size, f"characters in its {name}")
+        _at_most(MAX_GRAMMAR_CHARACTERS, size, f"characters in its {name}")
 
 
 def _at_most(limit: int, count: int, what: str) -> None:
@@ -68,13 +66,3 @@ def _at_most(limit: int, count: int, what: str) -> None:
 def _check_size(num_bytes: int) -> None:
     if num_bytes > MAX_BODY_BYTES:
         raise Refusal(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes; split it, or shorten the prompt.")
-
-
-def _check_nesting(body: Any) -> None:
-    """Templates, schemas and error messages all walk a value by recursion."""
-    level: list[Any] = [[body]]
-    for _ in range(MAX_NESTING + 1):
-        values = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
-        level = [value for value in values if isinstance(value, dict | list)]
-    if level:
-        raise UsageError(f"the body nests lists and objects more than {MAX_NESTING} deep; flatten it.")

@@ -4,11 +4,14 @@ import gc
 import json
 import logging
 import socket
+import threading
 
 import openai
 import pytest
 
 from helpers.completion import Reply
+from helpers.serve.dispatcher import MAX_COMPILING
+from helpers.text import grammar
 from helpers.text_engine import TextEngine
 from tests.serve.support import ENDLESS, Gate, read_all, served
 from tests.support import tiny_fast_lm
@@ -102,6 +105,16 @@ def test_a_request_that_fails_in_the_engine_fails_alone_and_is_logged_without_it
         assert json.dumps(solo.text).encode() in read_all(good)
         assert server.post({"prompt": SECRET, "temperature": SECRET}).status_code == 400
     assert "RuntimeError" in caplog.text and SECRET not in caplog.text
+
+
+def test_schemas_that_are_slow_to_compile_hold_up_no_plain_request(server, monkeypatch):
+    compiling, may_end = [], threading.Event()
+    monkeypatch.setattr(grammar, "is_affordable", lambda source: compiling.append(source) or not may_end.wait(60))
+    slow = [server.start({"prompt": "Hi", "regex": "a+"}) for _ in range(40)]  # More than there are worker threads.
+    wait_until(lambda: len(compiling) >= MAX_COMPILING)
+    assert server.complete("Hi", max_tokens=1).choices and len(compiling) == MAX_COMPILING
+    may_end.set()
+    assert all(read_all(client).startswith(b"HTTP/1.1 400") for client in slow)
 
 
 def test_a_fault_in_the_step_itself_leaves_no_client_waiting(server, monkeypatch):
