@@ -30,6 +30,7 @@ def serve(
     cache_tokens: Annotated[
         int | None, Option(help="The KV cache's size, with --fast. By default, a third of the free memory.", min=1)
     ] = None,
+    prefix_tokens: Annotated[int, Option(help="How many tokens of ended requests to keep for reuse.", min=0)] = 8192,
     max_queue: Annotated[int, Option(help="How many replies may wait beyond one batch.", min=0)] = 256,
     temperature: Annotated[float, Option(help="For a request that gives none. 0 is greedy.")] = 1.0,
     template: options.Template = None,
@@ -56,6 +57,7 @@ def serve(
         if api_key is None and not is_loopback(listener):
             _warn(f"Anyone who can reach {host or 'this machine'} can use this server; pass --api-key.")
         lm = helpers.load(model, quant, adapter, device, dtype, fast, revision=revision, tokenizer=tokenizer)
+        lm.backend.prefix_tokens = prefix_tokens
         if isinstance(lm.backend, FastBackend):
             lm.backend.cache_tokens = cache_tokens
         elif cache_tokens:

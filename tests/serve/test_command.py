@@ -101,6 +101,17 @@ def test_it_listens_on_loopback_and_warns_if_it_is_open_to_all(model, monkeypatc
     assert hosts == ["0.0.0.0" if flags else "127.0.0.1"] and "secret" not in result.output
 
 
+def test_the_flags_size_the_cache_and_the_batch(model, monkeypatch):
+    seen = []
+    monkeypatch.setenv("DECODELAB_NATIVE", "0")
+    monkeypatch.setattr(running.ForegroundServer, "__init__", lambda self, *given: seen.extend(given))
+    monkeypatch.setattr(running.ForegroundServer, "run", lambda self, sockets: None)
+    flags = ["--cache-tokens", "640", "--prefix-tokens", "0", "--batch-size", "3", "--max-queue", "4"]
+    CliRunner().invoke(app, ["serve", "--model", model, "--port", "0", "--fast", *flags], catch_exceptions=False)
+    lm, settings, _ = seen
+    assert (lm.backend.cache_tokens, lm.backend.prefix_tokens, settings.capacity) == (640, 0, 7)
+
+
 def test_a_port_in_use_is_reported_before_the_model_loads():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         result = CliRunner().invoke(app, ["serve", "--model", "/missing", "--port", str(taken.getsockname()[1])])
