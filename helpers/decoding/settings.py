@@ -75,7 +75,8 @@ def _clamp(value: float) -> float:
 
 
 def _require_within(name: str, value: Any, limit: int) -> None:
-    if isinstance(value, bool) or not (isinstance(value, Real) and -limit <= value <= limit):
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_number and -limit <= value <= limit):
         raise UsageError(f"{name} is {value!r:.60}; pass a number from -{limit} to {limit} (0 does nothing).")
 
 

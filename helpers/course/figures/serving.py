@@ -144,7 +144,7 @@ def server_parts() -> Canvas:
         x = 16 + 195 * index
         canvas.text(x + 59, 58, name)
         canvas.box(x, 82, 118, 132, functions, style, code=True)
-    for x, (asks, answers, ends) in ((134, ("POST", "events", "hang-up")), (329, ("add", "tokens", "abort"))):
+    for x, (asks, answers, ends) in ((134, ("request", "events", "hang-up")), (329, ("add", "tokens", "abort"))):
         for y, label, style in ((112, asks, "plain"), (156, answers, "green"), (200, ends, "red")):
             tail, head = (x + 77, x) if style == "green" else (x, x + 77)
             canvas.arrow((tail, y), (head, y), style=style)

@@ -61,7 +61,8 @@ def help_desk(count: int, seed: int = 0) -> list[Request]:
 def open_loop(parts: Any, rate: float, count: int = 200, **settings: Any) -> list[Stream]:
     """The help desk's requests arrive at random, `rate` a second on average, whatever the server does."""
     rng = random.Random(1)
-    arrivals = accumulate(rng.expovariate(rate) for _ in range(count))
+    moments = list(accumulate(rng.expovariate(1) for _ in range(count)))
+    arrivals = [moment / moments[-1] * count / rate for moment in moments]  # Their mean rate is then exactly `rate`.
     return simulate(parts, help_desk(count), arrivals, **settings)
 
 

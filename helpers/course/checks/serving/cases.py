@@ -103,6 +103,8 @@ BLOCK_HASHES = Exercise(
         ([[1, 2, 3, 4, 5, 6], [3, 4, 1, 2, 5, 6]], 2),
         ([[1, 2, 3], [3, 2, 1], [1, 2, 4]], 3),
         ([[1, 23], [12, 3]], 2),
+        ([[1, 2, 3, 4], [1, 5, 3, 4]], 1),
+        ([list(range(1, 17))], 1),
     ],
     draw=_draw_prompts,
     run=_observe_hashes,
@@ -114,13 +116,21 @@ BLOCK_HASHES = Exercise(
 # PrefixCache
 
 
-def _observe_cache(answer: Callable[..., Any], capacity: int, calls: list[str]) -> dict[str, Any]:
+class _Block(str):
+    def __bool__(self) -> bool:
+        raise Unmet(
+            "Your code asks whether a block is true or false. A block can be any object, and a tensor raises an error "
+            "at that question. Ask whether the block's hash is in the cache."
+        )
+
+
+def _observe_cache(answer: Callable[..., Any], max_blocks: int, calls: list[str]) -> dict[str, Any]:
     """Play calls such as "store a b". A block is its letter, and its hash is that letter's number."""
-    cache, found = answer(capacity), []
+    cache, found = answer(max_blocks), []
     for method, *blocks in map(str.split, calls):
         hashes = [ord(block) for block in blocks]
         if method == "store":
-            cache.store(hashes, blocks)
+            cache.store(hashes, list(map(_Block, blocks)))
         else:
             result = cache.lookup(hashes)
             require(isinstance(result, list), f"`lookup` should return a list of blocks, and it gave {result!r}.")
@@ -140,8 +150,8 @@ def _draw_calls(rng: random.Random) -> Case:
 PREFIX_CACHE = Exercise(
     reference=PrefixCache,
     examples=[
-        (capacity, calls.split(", "))
-        for capacity, calls in [
+        (max_blocks, calls.split(", "))
+        for max_blocks, calls in [
             (2, "store a b, lookup a b, lookup a c, lookup d, lookup"),
             (2, "store a, store b, store c, lookup a, lookup b, lookup c"),
             (2, "store a, store b, lookup a, store c, lookup a, lookup b"),
@@ -300,11 +310,12 @@ class _Call:
 
     def send(self, data: str) -> None:
         require(isinstance(data, str), f"`send` takes a string, and makes the event itself. You gave it {data!r}.")
+        require(not data.startswith("data:"), "`send` adds `data: ` and the empty line itself. Give it only the JSON.")
         if self.error and issubclass(self.error, ConnectionError) and self.clock >= self.fails_at:
             raise self.error
         with suppress(json.JSONDecodeError):
             data = json.dumps(json.loads(data))  # Any spelling of the same JSON is right.
-        self.received.append(f"step {self.clock}: {data}")
+        self.received.append(f"after wait {self.clock}: {data}")
 
     def abort(self) -> None:
         self.is_running = False
@@ -320,7 +331,7 @@ def _observe_call(answer: Callable[..., Any], *case: Any) -> dict[str, Any]:
         raised = type(error).__name__
     return {
         "events received": call.received,
-        "steps waited for": call.clock,
+        "waits": call.clock,
         "request left running": call.is_running,
         "error raised": raised,
     }
@@ -331,7 +342,7 @@ def _show_call(pieces: list[str], error: type[Exception] | None, fails_at: int) 
     if error is None:
         return chunks
     source = "chunks" if error is RuntimeError else "send"
-    return chunks | {f"in step {fails_at}": f"{source} raises {error.__name__}"}
+    return chunks | {f"at wait {fails_at}": f"{source} raises {error.__name__}"}
 
 
 def _draw_call(rng: random.Random) -> Case:
@@ -354,7 +365,7 @@ STREAM_REPLY = Exercise(
     draw=_draw_call,
     run=_observe_call,
     shown=_show_call,
-    note="Each wait for a chunk takes one step, and so does the last wait, which finds that the reply has ended.",
+    note="Your function waits once for each chunk, and once more to learn that the reply has ended.",
     mistakes=mistakes.for_stream_reply,
 )
 

@@ -106,6 +106,15 @@ def _newest_first(uncached: list[int], budget: int) -> list[int]:
     return share_budget(uncached[::-1], budget)[::-1]
 
 
+@for_share_budget("shortest prompt first")
+def _shortest_first(uncached: list[int], budget: int) -> list[int]:
+    """You give the spare tokens to the shortest prompt first, and not to the oldest. While short prompts kept arriving,
+    a long prompt would advance by only one token in each step."""
+    order = sorted(range(len(uncached)), key=uncached.__getitem__)
+    counts = dict(zip(order, share_budget(sorted(uncached), budget), strict=True))
+    return [counts[index] for index in range(len(uncached))]
+
+
 @for_share_budget("spare tokens given twice")
 def _spare_not_spent(uncached: list[int], budget: int) -> list[int]:
     """Every prompt gets the spare tokens, even when an older prompt has already used them. With several prompts, a step
@@ -145,6 +154,14 @@ def _one_back(tokens: list[int], block_size: int) -> list[int]:
     """Your hash covers a block and the block before it, and nothing earlier. Attention reaches back to the first token,
     so a difference two blocks back changes the keys and values too."""
     return [hash(pair) for pair in pairwise([(), *full_blocks(tokens, block_size)])]
+
+
+@for_block_hashes("middle of the prompt left out")
+def _first_and_own(tokens: list[int], block_size: int) -> list[int]:
+    """Your hash covers the prompt's first block, but not the blocks between that one and this one. Two system messages
+    that start alike and differ later would still share the blocks of a question."""
+    blocks = full_blocks(tokens, block_size)
+    return [hash((blocks[0], numbered)) for numbered in enumerate(blocks)]
 
 
 @for_block_hashes("order of the blocks lost")
@@ -207,17 +224,17 @@ class _NewestFirst(PrefixCache):
     room for the prompts that are in use now."""
 
     def evict(self) -> None:
-        while len(self.blocks) > self.capacity:
+        while len(self.blocks) > self.max_blocks:
             self.blocks.popitem()
 
 
 @for_prefix_cache("only one eviction in a call")
 class _EvictsOne(PrefixCache):
     """You evict at most one block, but one `store` can add many. Each long prompt would push the cache further over its
-    capacity, until the memory ran out."""
+    limit, until the memory ran out."""
 
     def evict(self) -> None:
-        if len(self.blocks) > self.capacity:
+        if len(self.blocks) > self.max_blocks:
             del self.blocks[next(iter(self.blocks))]
 
 
@@ -254,6 +271,13 @@ def _rounded_down(values: list[float], p: int) -> float:
     """You round the number of values down, so fewer than `p` percent of them are covered. The report would promise a
     latency that too many users miss."""
     return sorted(values)[max(p * len(values) // 100 - 1, 0)]
+
+
+@for_percentile("rounded to the nearest")
+def _rounded(values: list[float], p: int) -> float:
+    """You round the number of values to the nearest whole number, which is sometimes too few. To cover 3.2 values, you
+    need 4. The report would promise a latency that too many users miss."""
+    return sorted(values)[round(p * len(values) / 100) - 1]
 
 
 @for_percentile("a value between two others")
@@ -398,6 +422,14 @@ def _stripped(reads: Iterable[bytes]) -> Iterator[str]:
         yield "\n".join(line.strip() for line in data.split("\n"))
 
 
+@for_read_events("`data: ` removed everywhere")
+def _replaced(reads: Iterable[bytes]) -> Iterator[str]:
+    """You remove `data: ` wherever it occurs in a line. Only the one at the line's start belongs to the format. A reply
+    that mentioned data would lose words."""
+    for data in read_events(reads):
+        yield data.replace("data: ", "")
+
+
 @for_read_events("each line taken for an event")
 def _line_by_line(reads: Iterable[bytes]) -> Iterator[str]:
     """You yield the lines of an event one by one. They are one piece of data, with a newline between them. The reply
@@ -462,6 +494,13 @@ def _only_broken_pipes(chunks: Chunks, send: Send, abort: Abort) -> None:
         pass
     finally:
         abort()
+
+
+@for_stream_reply("[DONE] sent as JSON")
+def _quoted_done(chunks: Chunks, send: Send, abort: Abort) -> None:
+    """You write `[DONE]` as a JSON string, in quotes. It is the one event that is not JSON. A client would take it for
+    one more chunk, and fail."""
+    stream_reply(chunks, lambda data: send(json.dumps(data) if data == "[DONE]" else data), abort)
 
 
 @for_stream_reply("Python's notation for JSON")

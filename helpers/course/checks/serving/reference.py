@@ -44,10 +44,10 @@ def block_hashes(tokens: list[int], block_size: int) -> list[int]:
 
 
 class PrefixCache:
-    """Keeps at most `capacity` blocks, and evicts the least recently used first."""
+    """Keeps at most `max_blocks` blocks, and evicts the least recently used first."""
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
+    def __init__(self, max_blocks: int) -> None:
+        self.max_blocks = max_blocks
         self.blocks: dict[int, Any] = {}  # The next block to evict comes first.
 
     def lookup(self, hashes: list[int]) -> list[Any]:
@@ -73,7 +73,7 @@ class PrefixCache:
             self.blocks[block_hash] = block
 
     def evict(self) -> None:
-        while len(self.blocks) > self.capacity:
+        while len(self.blocks) > self.max_blocks:
             del self.blocks[next(iter(self.blocks))]
 
 
