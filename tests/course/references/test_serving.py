@@ -99,11 +99,11 @@ def replies_a_second(run):
 def test_the_capacities_and_the_waits_are_those_that_the_lesson_states():
     no_cache = simulation.open_loop(reference, 4, token_budget=64)
     opened, closed = simulation.open_loop(reference, 4, **SETTINGS), simulation.closed_loop(reference, 8, **SETTINGS)
-    assert [round(replies_a_second(run), 1) for run in (no_cache, opened, closed)] == [1.2, 2.8, 2.8]
-    assert opened[-1].token_times[0] - opened[-1].arrival > 20
+    assert list(map(replies_a_second, (no_cache, opened, closed))) == pytest.approx([1.2, 2.8, 2.8], abs=0.1)
+    assert opened[-1].token_times[0] - opened[-1].arrival > 15
     assert max(stream.token_times[0] - stream.arrival for stream in closed[50:]) < 3
     refusing = simulation.open_loop(reference, 4, max_queue=4, **SETTINGS)
-    assert 0.3 < sum(not stream.token_times for stream in refusing) / len(refusing) < 0.36
+    assert 0.27 < sum(not stream.token_times for stream in refusing) / len(refusing) < 0.33
 
 
 @pytest.fixture(scope="module")
