@@ -14,6 +14,7 @@ import os
 import platform
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -329,6 +330,13 @@ def install(facts, testing):
         stamp.write(digest(target))
 
 
+def wait_for(command):
+    # type: (list[str]) -> int
+    """Run a command, and leave Ctrl-C to it. Otherwise subprocess would kill a server that is finishing its replies."""
+    signal.signal(signal.SIGINT, lambda number, frame: None)
+    return subprocess.call(command)
+
+
 def main():
     # type: () -> None
     arguments = sys.argv[1:] or ["start"]
@@ -348,7 +356,7 @@ def main():
     else:
         command = [PYTHON, "-P", "-m", "helpers"] + arguments
     if os.name == "nt":  # Where exec would hand the prompt back while the course still runs.
-        sys.exit(subprocess.call(command))
+        sys.exit(wait_for(command))
     os.execv(PYTHON, command)
 
 

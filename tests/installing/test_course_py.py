@@ -212,3 +212,10 @@ def test_an_incomplete_folder_is_explained(folder):
     (folder.root / "constraints.txt").unlink()
     assert "Unpack the whole folder" in folder.run(expect=1)[1]
     assert not folder.venv.exists()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows can't send Ctrl-C to one process")
+def test_ctrl_c_does_not_kill_a_command_that_is_waited_for():
+    child = "import os, signal, time; os.kill(os.getppid(), signal.SIGINT); time.sleep(0.5); raise SystemExit(7)"
+    parent = f"import course, sys; sys.exit(course.wait_for([sys.executable, '-c', {child!r}]))"
+    assert subprocess.call([sys.executable, "-c", parent], cwd=CHECKOUT) == 7
