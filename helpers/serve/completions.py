@@ -57,6 +57,10 @@ class Completions:
 
     def _prepare(self, order: Order) -> list[Reply]:
         """Start the replies exactly as `generate` does, given each prompt `n` times."""
+        if order.chat and not (self._settings.template or self._chat_template.renderer.jinja):
+            raise UsageError(
+                "this model has no chat template; use /v1/completions, or start the server with --template user-bot."
+            )
         keywords: dict[str, Any] = {"temperature": self._settings.temperature} | order.options
         default_max_tokens = self._backend.context_length if order.chat else COMPLETION_MAX_TOKENS
         max_new_tokens = keywords.pop("max_new_tokens", default_max_tokens)

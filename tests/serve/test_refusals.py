@@ -6,9 +6,10 @@ import openai
 import pytest
 
 from helpers import UsageError
+from helpers.course.tiny import plain_tokenizer
 from helpers.serve import limits, openapi, serving
 from tests.serve.support import ENDLESS, Gate, read_all, served
-from tests.support import tiny_fast_lm, user
+from tests.support import tiny_fast_lm, tiny_lm, user
 
 CHAT, TEXT = {"messages": [user("Hi")], "max_tokens": 1}, {"prompt": "Hi", "max_tokens": 1}
 JSON = {"content-type": "application/json"}
@@ -119,6 +120,13 @@ def test_a_wrong_model_route_or_content_type_names_the_right_one(server):
     ]:
         status, message = refusal(response)
         assert status == expected and cure in message
+
+
+def test_a_chat_with_a_base_model_names_the_flag_and_not_a_field():
+    base = tiny_lm(tokenizer=plain_tokenizer())
+    with served(base) as bare, served(base, template="user-bot") as with_template:
+        assert "--template user-bot" in refusal(bare.post(CHAT))[1]
+        assert with_template.post(CHAT).status_code == 200
 
 
 def test_a_web_page_of_another_origin_is_refused(server):
