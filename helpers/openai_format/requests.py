@@ -9,7 +9,7 @@ from helpers.openai_format.options import OPTION_FIELDS, read_options
 
 CHAT, COMPLETIONS = "/chat/completions", "/completions"
 SAME_NAME = ("ignore_eos", "tool_choice", "parallel_tool_calls")
-"""Options that only a body sets, and that it writes as `engine.add` does."""
+"""Fields that go to `engine.add` unchanged. They are not in `OPTION_FIELDS`, so a job's plain rows can't set them."""
 NO_EFFECT = {
     *("user", "metadata", "store", "safety_identifier", "service_tier", "prediction", "stream", "stream_options"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
@@ -51,13 +51,15 @@ def read_batch_line(line: Mapping[str, Any]) -> Order:
 
 
 def read_body(body: object, chat: bool, jinja: str = "") -> Order:
-    """Read every field except "model", which is the caller's business. `jinja` is the model's chat template."""
+    """Read every field except "model", which the caller checks. `jinja` is the model's chat template."""
     if not isinstance(body, Mapping):
         raise UsageError(f"the body is {body!r:.60}; pass a JSON object.")
     fields = {name: value for name, value in body.items() if value is not None and name not in {"model", *NO_EFFECT}}
     prompts = _take_prompts(fields, chat)
     n = _take_n(fields)
-    echo = False if chat and fields.get("echo") else read_switch("echo", fields.pop("echo", False))
+    echo = False
+    if not (chat and fields.get("echo")):  # A chat can't echo, so its field stays and is refused below.
+        echo = read_switch("echo", fields.pop("echo", False))
     echo_only = echo and fields.get("max_tokens") == 0
     if echo_only:
         fields["max_tokens"] = 1

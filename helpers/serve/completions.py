@@ -1,4 +1,4 @@
-"""The way of one request: read it, check it, queue it, and choose how to send its replies."""
+"""Reads one request, checks it, queues it, and chooses how to send its replies."""
 
 import secrets
 from functools import partial
@@ -68,7 +68,7 @@ class Completions:
         if not isinstance(seed, int | None):
             raise UsageError(f"seed is {seed!r:.60}; pass a whole number.")
         options = Options(self._backend, self._chat_template if order.chat else self._text_template, **keywords)
-        if len(order.prompts) == order.n == 1:  # An error then names no row.
+        if len(order.prompts) == order.n == 1:  # `start_all` would begin an error's message with "Row 0".
             return [options.start(order.prompts[0], max_new_tokens, seed)]
         prompts = [prompt for prompt in order.prompts for _ in range(order.n)]
         return options.start_all(prompts, max_new_tokens, seed)

@@ -22,7 +22,7 @@ class Ticket:
         self.replies, self.arrival = replies, arrival
         self.first_token_times: dict[Reply, float] = {}
         self.events: asyncio.Queue[Event] = asyncio.Queue()
-        """It has no limit, so a slow client never makes the engine wait. `max_tokens` bounds its length."""
+        """The queue has no limit, so the engine never waits for a slow client. `max_tokens` bounds the events."""
 
     async def batches(self) -> AsyncIterator[list[Event]]:
         """Yield all the events that have arrived, until every reply has ended. Raise the error of one that fails."""

@@ -11,7 +11,7 @@ from helpers.text_engine import TextEngine
 
 
 class Event(NamedTuple):
-    """What one step did for one reply. The reply itself may have moved on by the time that another thread reads it."""
+    """What one step did for one reply. An event is a snapshot, because later steps change the reply."""
 
     reply: Reply
     piece: Piece
@@ -58,7 +58,7 @@ class EngineThread(Thread):
     def _step(self) -> list[Event]:
         try:
             updates = self._engine.step()
-        except Exception as error:  # A request's own error never gets here. No client may be left waiting for ever.
+        except Exception as error:  # The engine itself has failed, so end every reply, or its client would wait.
             events = [Event(reply, Piece(), finish_reason="error", error=error) for reply in self._replies]
             self._abort(list(self._replies))
         else:

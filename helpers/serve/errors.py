@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape. Its clients retry a 429 and any 5xx, so those mean that the request itself was fine."""
+"""Errors in OpenAI's shape. Clients retry after a 429 or a 5xx, so a bad request must get another status."""
 
 import json
 import logging
@@ -47,7 +47,7 @@ def as_refusal(error: Exception) -> Refusal:
         return Refusal(400, "The body nests lists or objects too deeply; flatten it.")
     if isinstance(error, UsageError) and not isinstance(error, BadLogitsError):
         return Refusal(400, str(error))
-    frames = "".join(traceback.format_tb(error.__traceback__))  # An error's message may quote a prompt.
+    frames = "".join(traceback.format_tb(error.__traceback__))  # Without the message, which may quote a prompt.
     logging.getLogger(__name__).error("A request failed with %s.\n%s", type(error).__name__, frames)
     if isinstance(error, BadLogitsError):
         return Refusal(500, str(error))

@@ -29,7 +29,7 @@ class Guards:
         """Any web page can make its visitor's browser call localhost. The browser then names the page in Origin.
 
         A page can also point its own domain at this machine, which is called DNS rebinding. Its requests then have
-        the same origin as the server, and only the domain in Host gives them away.
+        the same origin as the server, and only the domain in the Host header shows that a page sent them.
         """
         host = headers.get("host", "")
         is_direct = _is_direct(host)

@@ -22,7 +22,7 @@ DONE = b"data: [DONE]\n\n"
 
 
 class TicketResponse(Response):
-    """Answers while it listens for a hang-up. A failed write would come too late: a waiting request writes nothing."""
+    """Listens for a hang-up while it answers. A queued request writes nothing, so no failed write would reveal one."""
 
     def __init__(self, ticket: Ticket, writer: ResponseWriter, close: Callable[[Ticket], None]) -> None:
         super().__init__()
